@@ -1,0 +1,20 @@
+"""Names for the kinds of array that the package passes around."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Matrix: TypeAlias = Any  # a two-dimensional NumPy array or a SciPy sparse array
+
+
+def dense(matrix: Matrix) -> Array:
+    return matrix.toarray() if sp.issparse(matrix) else np.asarray(matrix)
+
+
+def scale_rows(matrix: Matrix, factors: Array) -> Matrix:
+    if sp.issparse(matrix):
+        return sp.diags_array(factors) @ matrix
+    return matrix * factors[:, None]

@@ -1,0 +1,114 @@
+"""A term on one batch of rows: the linear map from θ to scores, its adjoint and its Gram matrix."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.arrays import Array, Matrix, dense, scale_rows
+from cvx_sa.losses.base import Curvature
+from cvx_sa.model import Term
+from cvx_sa.rows.columns import Batch, read, row_count
+
+
+class Chunk:
+    """Scores have the shape that the loss takes: (rows,), or (scores, rows) for a loss of several."""
+
+    def __init__(self, term: Term, batch: Batch):
+        self.term = term
+        self.count = row_count(batch)
+        self.weight = read(term.weight, batch)
+        self.offset = _by_score(read(term.offset, batch))
+        self.tilt = _by_score(read(term.tilt, batch))
+        self._data = [None if part.data is None else read(part.data, batch) for part in term.parts]
+        self._scales = [_by_score(read(part.scale, batch)) for part in term.parts]
+
+    def scores(self, theta: Array) -> Array:
+        return self.moves(theta[None])[0] + self.offset
+
+    def moves(self, directions: Array) -> Array:
+        """The change in the scores along each of several directions in θ, in one read of the data."""
+        count, everywhere = len(directions), tuple(range(self.term.scores))
+        total: Any = None
+        start = 0
+        for part, data, scale in zip(self.term.parts, self._data, self._scales, strict=True):
+            stop = start + part.width * len(part.scores)
+            block = directions[:, start:stop].reshape(-1, part.width)
+            move = (block.copy() if data is None else block @ data.T).reshape(count, len(part.scores), -1)
+            if not _is(scale, 1.0):
+                move = move * scale
+            if total is None and part.scores == everywhere and move.shape[2] == self.count:
+                total = move
+            else:
+                total = np.zeros((count, len(everywhere), self.count)) if total is None else total
+                total[:, slice(None) if part.scores == everywhere else part.scores] += move
+            start = stop
+        return total if self.term.loss.multiscore else total[:, 0]
+
+    def adjoint(self, slopes: Array) -> Array:
+        """The gradient in θ of Σ slopes·scores."""
+        slopes = np.atleast_2d(slopes)
+        pieces = []
+        for part, data, scale in zip(self.term.parts, self._data, self._scales, strict=True):
+            own = slopes if part.scores == tuple(range(len(slopes))) else slopes[list(part.scores)]
+            own = own if _is(scale, 1.0) else own * scale
+            pieces.append(own.sum(axis=1) if data is None else (own @ data).ravel())
+        return np.concatenate(pieces)
+
+    def losses(self, z: Array) -> tuple[Array, Array]:
+        """Each row's share of the term, and its derivative in the scores, with weights and tilts."""
+        values, slopes = self.term.loss.value_and_slope(z)
+        values, slopes = self.weight * values, self.weight * slopes
+        if not _is(self.tilt, 0.0):
+            tilted = self.tilt * z
+            values += tilted.sum(axis=0) if z.ndim == 2 else tilted
+            slopes += self.tilt
+        return values, slopes
+
+    def jacobian(self, factors: Array) -> Matrix:
+        """Row i is the gradient in θ of factors_i·z_i."""
+        return self._assemble(np.atleast_2d(factors), None)[0]
+
+    def gram(self, curvature: Array | Curvature, weight: Array | float = 1.0) -> Array:
+        """Σ_i weight_i·J_iᵀ curvature_i J_i, where J_i is the Jacobian of row i's scores in θ."""
+        if not isinstance(curvature, Curvature):
+            return _square(self.jacobian(np.sqrt(weight * curvature)))
+        total = curvature.sign * _square(self.jacobian(np.sqrt(weight) * curvature.vector))
+        if curvature.diagonal is not None:
+            roots = np.sqrt(weight * curvature.diagonal)
+            for score in range(self.term.scores):
+                matrix, places = self._assemble(roots, score)
+                total[np.ix_(places, places)] += _square(matrix)
+        return total
+
+    def _assemble(self, factors: Array, only: int | None) -> tuple[Matrix, Array]:
+        """The Jacobian's columns for all scores or only one, and their places in θ."""
+        blocks: list[tuple[Matrix, Array]] = []
+        places, start = [np.arange(0)], 0
+        for part, data, scale in zip(self.term.parts, self._data, self._scales, strict=True):
+            for j, score in enumerate(part.scores):
+                if only in (None, score):
+                    own = scale[j] if np.ndim(scale) == 2 else scale
+                    blocks.append((np.ones((self.count, 1)) if data is None else data, factors[score] * own))
+                    places.append(np.arange(start, start + part.width))
+                start += part.width
+        columns = np.concatenate(places)
+        if any(sp.issparse(data) for data, _ in blocks):
+            return sp.hstack([sp.csr_array(scale_rows(*block)) for block in blocks], format="csr"), columns
+        matrix, start = np.empty((self.count, len(columns))), 0
+        for data, factor in blocks:
+            np.multiply(data, factor[:, None], out=matrix[:, start : start + data.shape[1]])
+            start += data.shape[1]
+        return matrix, columns
+
+
+def _by_score(values: Any) -> Any:
+    return values if np.isscalar(values) else dense(values).T
+
+
+def _is(values: Any, constant: float) -> bool:
+    return isinstance(values, float) and values == constant
+
+
+def _square(matrix: Matrix) -> Array:
+    return dense(matrix.T @ matrix)

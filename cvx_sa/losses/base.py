@@ -1,0 +1,71 @@
+"""What a loss is: a convex function of one row's score, or of its few scores.
+
+A loss of one score gets an array of shape (rows,), and a loss of several gets (scores, rows).
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+
+
+class Curvature(NamedTuple):
+    """Each row's Hessian in its several scores: diag(diagonal) + sign · vector vectorᵀ."""
+
+    diagonal: Array | None
+    vector: Array
+    sign: float
+
+
+class Loss(ABC):
+    """Losses are frozen dataclasses, so that equal losses of one score can be merged."""
+
+    #: Class names of the elementwise CVXPY atoms that this loss stands for.
+    atoms: ClassVar[tuple[str, ...]] = ()
+    #: Whether it takes several scores a row.
+    multiscore: ClassVar[bool] = False
+
+    @classmethod
+    def from_atom(cls, atom: Any) -> "Loss | None":
+        """The loss equal to a convex atom, or to minus a concave one. None if this class does not fit."""
+        return cls()
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @abstractmethod
+    def value(self, z: Array) -> Array: ...
+
+    @abstractmethod
+    def slope(self, z: Array) -> Array:
+        """The derivative in each score; at a kink, a subgradient."""
+
+    def value_and_slope(self, z: Array) -> tuple[Array, Array]:
+        """Worth overriding where the two share their work."""
+        return self.value(z), self.slope(z)
+
+
+class SmoothLoss(Loss):
+    """A loss with a continuous slope, which a quadratic summarises near a point."""
+
+    #: The loss's slope far to the left and far to the right. An infinite one bars that direction.
+    end_slopes: tuple[float, float] = (-np.inf, np.inf)
+    #: Whether it is defined for positive scores only.
+    positive_domain: bool = False
+    #: Whether it grows exponentially to the right.
+    explosive: bool = False
+
+    @abstractmethod
+    def curvature(self, z: Array) -> Any:
+        """The second derivative, or a `Curvature` for several scores."""
+
+
+class KinkedLoss(Loss):
+    """A loss with a kink. Rows near it stay live in the Newton system."""
+
+    @abstractmethod
+    def distance(self, z: Array) -> Array:
+        """How far each row's scores are from the kink."""

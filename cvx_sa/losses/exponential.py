@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+from cvx_sa.losses.base import SmoothLoss
+
+
+@dataclass(frozen=True)
+class Exponential(SmoothLoss):
+    """exp(z). With a term's tilt it is the Poisson loss."""
+
+    atoms = ("exp",)
+    end_slopes = (0.0, np.inf)
+    explosive = True
+
+    def value(self, z: Array) -> Array:
+        return np.exp(z)
+
+    slope = curvature = value
+
+    def value_and_slope(self, z: Array) -> tuple[Array, Array]:
+        value = np.exp(z)
+        return value, value

@@ -1,0 +1,36 @@
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+from cvx_sa.losses.base import Loss, SmoothLoss
+
+
+@dataclass(frozen=True)
+class Huber(SmoothLoss):
+    """z² between two limits, continued by its tangents. Limits of 0 and ∞ give the squared hinge."""
+
+    low: float
+    high: float
+
+    atoms = ("HuberAtom", "huber")
+
+    @classmethod
+    def from_atom(cls, atom: Any) -> Loss:
+        limit = float(atom.M.value)
+        return cls(-limit, limit)
+
+    @property
+    def end_slopes(self) -> tuple[float, float]:  # type: ignore[override]
+        return 2 * self.low, 2 * self.high
+
+    def value(self, z: Array) -> Array:
+        inner = np.clip(z, self.low, self.high)
+        return inner * (2 * z - inner)
+
+    def slope(self, z: Array) -> Array:
+        return 2 * np.clip(z, self.low, self.high)
+
+    def curvature(self, z: Array) -> Array:
+        return 2.0 * ((self.low <= z) & (z <= self.high))

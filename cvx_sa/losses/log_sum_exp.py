@@ -1,0 +1,30 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+from cvx_sa.losses.base import Curvature, SmoothLoss
+
+
+@dataclass(frozen=True)
+class LogSumExp(SmoothLoss):
+    """log Σ_k exp(z_k). With a term's tilts it is the multinomial loss."""
+
+    multiscore = True
+
+    def value(self, z: Array) -> Array:
+        return self.value_and_slope(z)[0]
+
+    def slope(self, z: Array) -> Array:
+        return self.value_and_slope(z)[1]
+
+    def value_and_slope(self, z: Array) -> tuple[Array, Array]:
+        largest = z.max(axis=0)
+        shares = np.exp(z - largest)
+        total = shares.sum(axis=0)
+        shares /= total
+        return largest + np.log(total), shares
+
+    def curvature(self, z: Array) -> Curvature:
+        shares = self.slope(z)
+        return Curvature(shares, shares, -1.0)

@@ -1,0 +1,28 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+from cvx_sa.losses.base import SmoothLoss
+
+
+@dataclass(frozen=True)
+class Logistic(SmoothLoss):
+    """log(1 + exp(z)), written in exp(−|z|) so that nothing overflows."""
+
+    atoms = ("logistic",)
+    end_slopes = (0.0, 1.0)
+
+    def value(self, z: Array) -> Array:
+        return self.value_and_slope(z)[0]
+
+    def slope(self, z: Array) -> Array:
+        return self.value_and_slope(z)[1]
+
+    def value_and_slope(self, z: Array) -> tuple[Array, Array]:
+        tail = np.exp(-np.abs(z))
+        return np.maximum(z, 0.0) + np.log1p(tail), np.maximum(tail, z > 0) / (1 + tail)
+
+    def curvature(self, z: Array) -> Array:
+        tail = np.exp(-np.abs(z))
+        return tail / (1 + tail) ** 2

@@ -1,0 +1,79 @@
+"""The compiled model, as plain data.
+
+    minimize    the small part's objective + Σ F(x) over the terms without a bound
+    subject to  the small part's constraints
+                Σ F(x) <= x[j] over the terms whose bound is j, for each such j
+                z_i <= 0 in every row of each term whose loss is Nonpositive
+
+A term on stored rows is the sum F(x) = Σ_i weight_i·loss(z_i) + tilt_i·z_i. On a stream it is the mean.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.arrays import Array
+from cvx_sa.ipm.program import Program
+from cvx_sa.losses.base import Loss
+from cvx_sa.rows.columns import Column
+from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.stream import StreamRows
+
+
+@dataclass(frozen=True)
+class Part:
+    """Adds scale_i·(data_i · c) to some of a row's scores, each with its own `width` entries c of θ."""
+
+    data: Column | None  # (rows, width), dense or sparse; None for a column of ones
+    width: int
+    scale: Column = 1.0  # (rows,), or (rows, len(scores))
+    scores: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A loss of the scores z_i = Σ parts + offset_i.
+
+    The parts take their coefficients from θ = coefficients @ x + shift: part by part, and within a part
+    score by score.
+    """
+
+    loss: Loss
+    rows: Rows | StreamRows  # terms over the same rows share this object, and one pass reads it for all
+    parts: tuple[Part, ...]
+    coefficients: sp.csr_array
+    shift: Array
+    offset: Column = 0.0  # (rows,), or (rows, scores) for a loss of several
+    weight: Column = 1.0  # (rows,), nonnegative
+    tilt: Column = 0.0  # shaped as the offset
+    scores: int = 1
+    bound: int | None = None
+    root: bool = False  # the term is √F; for squares and squared hinges without a tilt
+
+    def theta(self, x: Array) -> Array:
+        return self.coefficients @ x + self.shift
+
+
+@dataclass(frozen=True, eq=False)
+class NoisyTerm:
+    """A convex objective term of u = coefficients @ x + shift, known through an unbiased noisy gradient."""
+
+    gradient: Callable[[Array, np.random.Generator], Array]
+    value: Callable[[Array], float] | None
+    coefficients: sp.csr_array
+    shift: Array
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Model:
+    small: Program
+    terms: tuple[Term, ...] = ()
+    noisy: tuple[NoisyTerm, ...] = ()
+    start: Array | None = None  # a guess at x, feasible or not; it puts each perspective's scale above zero
+
+    @property
+    def is_stored(self) -> bool:
+        return not self.noisy and all(isinstance(term.rows, Rows) for term in self.terms)
