@@ -1,0 +1,1 @@
+"""What users write in a model, beside CVXPY's own atoms."""
