@@ -1,0 +1,1 @@
+"""Side-by-side measurements. Run each as `python -m benchmarks.<name>`."""
