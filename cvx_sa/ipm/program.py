@@ -10,7 +10,12 @@ The Lagrangian adds zᵀ(Gx + hinge sums − h), with z in the dual cones.
 from dataclasses import dataclass
 from enum import StrEnum
 
+import numpy as np
+
 from cvx_sa.arrays import Array, Matrix
+from cvx_sa.ipm.cones.nonsymmetric import Exponential, power_excess
+from cvx_sa.ipm.cones.second_order import SecondOrder
+from cvx_sa.ipm.cones.semidefinite import Semidefinite
 
 
 class Status(StrEnum):
@@ -35,6 +40,34 @@ class Cones:
     exp: int = 0  # triples with y·exp(x / y) <= z
     power: tuple[tuple[float, ...], ...] = ()  # exponents α of (u, w) with Π u_i^α_i >= |w|
 
+    def sizes(self) -> Array:
+        """The number of rows in each cone, counting a zero or nonnegative row as one cone."""
+        psd = [order * (order + 1) // 2 for order in self.psd]
+        power = [len(exponents) + 1 for exponents in self.power]
+        return np.array([1] * (self.zero + self.nonneg) + [*self.soc, *psd] + [3] * self.exp + power, dtype=int)
+
+    def excess(self, s: Array, scales: Array) -> tuple[Array, Array]:
+        """For each cone, a bound on the distance from s to it, and the largest of its rows' scales."""
+        sizes = self.sizes()
+        starts = np.cumsum(sizes) - sizes
+        linear = self.zero + self.nonneg
+        excess = np.concatenate([np.abs(s[: self.zero]), -s[self.zero : linear], np.zeros(len(sizes) - linear)])
+        if self.soc:
+            rows = slice(linear, linear + sum(self.soc))
+            excess[linear : linear + len(self.soc)] = SecondOrder(self.soc).excess(s[rows])
+        first = linear + len(self.soc)
+        kinds = np.repeat([0, 1, 2], [len(self.psd), self.exp, len(self.power)])
+        for kind, size in set(zip(kinds.tolist(), sizes[first:].tolist(), strict=True)):
+            members = first + np.flatnonzero((kinds == kind) & (sizes[first:] == size))
+            points = s[starts[members, None] + np.arange(size)]
+            if kind == 0:
+                excess[members] = Semidefinite(self.psd[members[0] - first], len(members)).excess(points.ravel())
+            elif kind == 1:
+                excess[members] = Exponential(len(members)).excess(points)
+            else:
+                excess[members] = power_excess(points, np.array([self.power[k - len(sizes)] for k in members]))
+        return excess, np.maximum.reduceat(scales, starts)
+
 
 @dataclass(frozen=True)
 class Hinges:
@@ -48,6 +81,12 @@ class Hinges:
     offset: Array
     weight: Array | None
     row: int | None = None  # the nonnegative-cone row of G that the sum joins; None for the objective
+
+    def residuals(self, x: Array) -> Array:
+        return self.matrix @ x[self.columns] + self.offset
+
+    def total(self, x: Array) -> float:
+        return 0.0 if self.weight is None else float(self.weight @ np.maximum(self.residuals(x), 0))
 
 
 @dataclass(frozen=True)
@@ -67,6 +106,31 @@ class Program:
     @property
     def size(self) -> int:
         return len(self.q)
+
+    def objective(self, x: Array) -> float:
+        smooth = x @ (self.P @ x / 2 + self.q) + self.constant
+        hinge_sums = sum(hinges.total(x) for hinges in self.hinges if hinges.row is None)
+        return float(smooth + self.l1 @ np.abs(x - self.kink) + hinge_sums)
+
+    def violation(self, x: Array) -> float:
+        """The worst violation of a constraint, relative to the size of that constraint's own terms."""
+        # The sizes of an equation's terms vanish with its unknowns, so the largest unknown sets a floor.
+        sizes = np.abs(x) + 1e-4 * np.abs(x).max(initial=0)
+        outside = np.maximum(self.lower - x, x - self.upper)
+        pairs = [(outside, sizes + np.abs(np.clip(x, self.lower, self.upper)))]
+        slack, scales = self.h - self.G @ x, np.abs(self.h) + abs(self.G) @ sizes
+        for hinges in self.hinges:
+            if hinges.weight is None or hinges.row is not None:
+                terms = abs(hinges.matrix) @ sizes[hinges.columns] + np.abs(hinges.offset)
+                if hinges.weight is None:
+                    pairs.append((hinges.residuals(x), terms))
+                else:
+                    slack[hinges.row] -= hinges.total(x)
+                    scales[hinges.row] += hinges.weight @ (terms * (hinges.residuals(x) > 0))
+        pairs.append(self.cones.excess(slack, scales))
+        excess, scale = map(np.concatenate, zip(*pairs, strict=True))
+        violated = ~(excess <= 0)
+        return float((excess[violated] / scale[violated]).max(initial=0))
 
 
 @dataclass(frozen=True)

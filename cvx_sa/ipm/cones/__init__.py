@@ -1,0 +1,1 @@
+"""Cones: their scalings, step lengths and distances."""

@@ -1,0 +1,93 @@
+"""The homogeneous embedding, and the predictor-corrector step on it.
+
+    Px + Aᵀz + qτ = 0,    Ax + s − bτ = 0,    κ + qᵀx + bᵀz + xᵀPx/τ = 0
+
+If τ stays positive then (x, s, z)/τ is optimal. If κ does, then z or x is a certificate.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+from cvx_sa.ipm.form import Form
+from cvx_sa.ipm.kkt.base import KKT
+
+BOUNDARY_FRACTION = 0.99
+
+
+class Point:
+    """An iterate and its residuals."""
+
+    def __init__(self, form: Form, x: Array, s: Array, z: Array, tau: float, kappa: float) -> None:
+        self.x, self.s, self.z, self.tau, self.kappa = x, s, z, tau, kappa
+        self.Px, self.Atz, self.Ax = form.curvature(x), form.transposed(z), form.times(x)
+        self.xPx, self.qx, self.bz, self.sz = x @ self.Px, form.q @ x, form.b @ z, s @ z
+        self.rx = self.Px + self.Atz + tau * form.q
+        self.rz = self.Ax + s - tau * form.b
+        self.rtau = kappa + self.qx + self.bz + self.xPx / tau
+        self.mu = (self.sz + tau * kappa) / (form.cones.degree + 1)
+
+
+class Direction(NamedTuple):
+    x: Array
+    s: Array
+    z: Array
+    tau: float
+    kappa: float
+
+
+def start(form: Form) -> Point:
+    """x = 0, with every pair central, and with each hinge's own equations satisfied."""
+    size = form.cones.level(np.maximum(np.abs(form.b), 1))
+    unit = form.cones.unit()
+    s, z = unit * size, unit / size
+    weights, r = form.q[form.n :].copy(), -form.b[form.soft_rows]
+    for row, span, joined in form.joins:
+        weights[span] = joined * z[row]
+    first = form.soft_rows.start
+    for rows in [form.kink_rows, *form.hinge_rows]:
+        if first <= rows.start < rows.stop:
+            span = slice(rows.start - first, rows.stop - first)
+            mu = np.mean(weights[span] * size[rows])
+            width = mu / weights[span]
+            smaller = width + 2 * width**2 / (np.sqrt(r[span] ** 2 + 4 * width**2) + np.abs(r[span]))
+            s[rows], s[form.t_rows][span] = smaller + np.maximum(-r[span], 0), smaller + np.maximum(r[span], 0)
+            z[rows], z[form.t_rows][span] = mu / s[rows], mu / s[form.t_rows][span]
+    x = np.concatenate([np.zeros(form.n), s[form.t_rows]])
+    return Point(form, x, s, z, 1.0, s @ z / form.cones.degree if form.cones.degree else 1.0)
+
+
+def advance(form: Form, kkt: KKT, point: Point) -> tuple[Point, float]:
+    """One Mehrotra step, and the factor by which it would shrink the residuals in exact arithmetic."""
+    cones, x, s, z, tau, kappa = form.cones, point.x, point.s, point.z, point.tau, point.kappa
+    cones.update(s, z)
+    kkt.factor()
+    # The response to dτ = τ is the point itself plus this small correction, which is free of cancellation.
+    vx, vz, Hvz = kkt.solve(-point.rx, 2 * s - point.rz)
+    slope = form.q + 2 / tau * point.Px
+    stiffness = point.rtau - 2 * kappa + slope @ vx + form.b @ vz
+    vx, vs, vz = vx + x, -s - Hvz, vz + z
+
+    def direction(reduction: float, target: Array, tau_target: float) -> Direction:
+        ux, uz, Huz = kkt.solve(-reduction * point.rx, target - reduction * point.rz)
+        growth = (tau_target / tau - reduction * point.rtau - slope @ ux - form.b @ uz) / stiffness
+        ds = growth * vs - target - Huz
+        return Direction(ux + growth * vx, ds, uz + growth * vz, growth * tau, -tau_target / tau - growth * kappa)
+
+    def max_step(d: Direction) -> float:
+        return min(cones.max_step(d.s, d.z), -1 / min(d.tau / tau, d.kappa / kappa, -1))
+
+    d = direction(1, s, tau * kappa)
+    reach = max_step(d)
+    sigma = (1 - reach) ** 3
+    mu = sigma * point.mu
+    d = direction(1 - sigma, cones.target(mu, d.s, d.z), tau * kappa - mu + d.tau * d.kappa)
+    step = BOUNDARY_FRACTION * max_step(d)
+    while True:
+        moved = s + step * d.s, z + step * d.z
+        if not step > 1e-3 or cones.is_central(*moved, moved[0] @ moved[1] / max(cones.degree, 1)):
+            break
+        step *= 0.8
+    new = Point(form, x + step * d.x, *moved, tau + step * d.tau, kappa + step * d.kappa)
+    return new, 1 - step * (1 - sigma)

@@ -1,0 +1,204 @@
+"""A program in equilibrated conic form.
+
+    minimize ½ xᵀPx + qᵀx + constant   subject to   Ax + s = b,  s in the cones
+
+Here x ends with one unknown t >= max(r, 0) for each weighted hinge. An l1 term is a hinge too, since
+|r| = 2·max(r, 0) − r. The rows of A are those of G, the bounds, the weightless hinges, r − t <= 0 for the
+weighted ones, and −t <= 0. A is never assembled unless the factorisation is sparse.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.arrays import Array, Matrix, dense
+from cvx_sa.ipm.cones.product import Product, row_order
+from cvx_sa.ipm.program import Duals, Hinges, Program
+from cvx_sa.ipm.scaling import equilibrate, reciprocal, rescale, squares, typical
+
+
+@dataclass
+class Block:
+    """Rows of A that are matrix @ x[columns]."""
+
+    rows: slice
+    columns: Array | slice
+    matrix: Matrix
+
+    @cached_property
+    def magnitudes(self) -> Matrix:
+        return abs(self.matrix)
+
+
+class Form:
+    def __init__(self, program: Program, sparse: bool) -> None:
+        self.program, self.n = program, program.size
+        self._lay_out()
+        convert = sp.csr_array if sparse else dense
+        G, P = convert(program.G)[self.order], convert(program.P)
+        spreads = [self._column_sizes(hinges) for hinges in program.hinges]
+        row_factors, columns = self._equilibrate(G, P.diagonal(), spreads)
+        self._fill_rows(G, row_factors, columns)
+        self._fill_objective(P, columns, spreads)
+
+    def _lay_out(self) -> None:
+        program = self.program
+        self.order = row_order(program.cones)
+        self.lower = np.flatnonzero(program.lower > -np.inf)
+        self.upper = np.flatnonzero(program.upper < np.inf)
+        self.kinked = np.flatnonzero(program.l1)
+        end = 0
+
+        def take(count: int) -> slice:
+            nonlocal end
+            end += count
+            return slice(end - count, end)
+
+        self.G_rows = take(len(program.h))
+        numbered = list(enumerate(program.hinges))
+        spans = {k: take(len(hinges.offset)) for k, hinges in numbered if hinges.weight is None}
+        self.lower_rows, self.upper_rows = take(len(self.lower)), take(len(self.upper))
+        self.kink_rows = take(len(self.kinked))
+        spans |= {k: take(len(hinges.offset)) for k, hinges in numbered if hinges.weight is not None}
+        self.hinge_rows = [spans[k] for k, _ in numbered]
+        self.soft_rows = slice(self.kink_rows.start, end)
+        self.t_rows = take(end - self.kink_rows.start)
+        # Bounds and kinks are rows ±x[picks].
+        self.pick_rows = slice(self.lower_rows.start, self.kink_rows.stop)
+        self.picks = np.concatenate([self.lower, self.upper, self.kinked])
+        self.signs = np.ones(len(self.picks))
+        self.signs[: len(self.lower)] = -1
+        self.cones = Product(program.cones, end - len(program.h))
+
+    def _column_sizes(self, hinges: Hinges) -> Array:
+        mean_squares = squares(hinges.matrix, 0) / max(len(hinges.offset), 1)
+        return np.sqrt(np.bincount(hinges.columns, mean_squares, self.n))
+
+    def _joined_row(self, row: int) -> int:
+        return int(np.flatnonzero(self.order == row)[0])
+
+    def _equilibrate(self, G: Matrix, curvature: Array, spreads: list[Array]) -> tuple[Array, Array]:
+        for hinges, spread in zip(self.program.hinges, spreads, strict=True):
+            if hinges.weight is not None and hinges.row is not None:
+                row = np.arange(G.shape[0])[:, None] == self._joined_row(hinges.row)
+                addition = hinges.weight.sum() * spread[None]
+                G = abs(G) + (sp.csr_array(row) @ sp.csr_array(addition) if sp.issparse(G) else row * addition)
+        proxies = [*spreads, np.sqrt(np.abs(curvature))] if curvature.any() else spreads
+        return equilibrate(G, np.array(proxies).reshape(len(proxies), self.n), self.cones)
+
+    def _fill_rows(self, G: Matrix, row_factors: Array, columns: Array) -> None:
+        program = self.program
+        self.factors, self.b = factors, b = np.ones(self.cones.size), np.zeros(self.cones.size)
+        self.G = rescale(G, row_factors, columns)
+        self.blocks = [Block(self.G_rows, slice(self.n), self.G)] if len(program.h) else []
+        factors[self.G_rows], b[self.G_rows] = row_factors, program.h[self.order]
+        factors[self.pick_rows] = 1 / columns[self.picks]
+        b[self.lower_rows], b[self.upper_rows] = -program.lower[self.lower], program.upper[self.upper]
+        b[self.kink_rows] = program.kink[self.kinked]
+        for hinges, rows in zip(program.hinges, self.hinge_rows, strict=True):
+            matrix, scales = hinges.matrix, columns[hinges.columns]
+            if sp.issparse(matrix):
+                factors[rows] = reciprocal(np.sqrt(squares(rescale(matrix, factors[rows], scales), 1)))
+                matrix = rescale(matrix, factors[rows], scales)
+            else:
+                matrix = np.multiply(matrix, scales, order="F")  # long columns make the fastest loops
+                factors[rows] = reciprocal(np.sqrt(squares(matrix, 1)))
+                matrix *= factors[rows, None]
+            b[rows] = -hinges.offset
+            self.blocks.append(Block(rows, hinges.columns, matrix))
+        factors[self.t_rows] = factors[self.soft_rows]
+        b *= factors
+
+    def _fill_objective(self, P: Matrix, columns: Array, spreads: list[Array]) -> None:
+        """Also choose the units of x and of the objective, which Ruiz's method leaves open."""
+        program, n, first = self.program, self.n, self.soft_rows.start
+        curvature, slopes = P.diagonal() * columns**2, (np.abs(program.q) + program.l1) * columns
+        newton = np.abs(program.q * columns)[curvature > 0] / curvature[curvature > 0]
+        length = typical(self.b) or typical(newton) or 1.0
+        self.b /= length
+        self.factors /= length
+        self.columns = columns * length
+
+        weights = np.zeros(self.t_rows.start - first)
+        weights[: len(self.kinked)] = 2 * program.l1[self.kinked]
+        self.joins: list[tuple[int, slice, Array]] = []  # a row of G, some of t, and their weights in that row
+        for hinges, rows, spread in zip(program.hinges, self.hinge_rows, spreads, strict=True):
+            span = slice(rows.start - first, rows.stop - first)
+            if hinges.weight is not None and hinges.row is None:
+                weights[span] = hinges.weight
+                slopes += hinges.weight.sum() * spread * columns
+            elif hinges.weight is not None and hinges.row is not None:
+                row = self._joined_row(hinges.row)
+                self.joins.append((row, span, hinges.weight * self.factors[row] / self.factors[rows]))
+        weights /= self.factors[self.soft_rows]
+        self.cost = typical(slopes * length + curvature * length**2) or typical(weights) or 1.0
+        self.P = rescale(P, self.columns / self.cost, self.columns) if curvature.any() else None
+        self.q = np.concatenate([(program.q - program.l1) * self.columns, weights]) / self.cost
+        self.constant = (program.constant + program.l1[self.kinked] @ program.kink[self.kinked]) / self.cost
+
+    def curvature(self, x: Array) -> Array:
+        """P x."""
+        result = np.zeros(len(x))
+        if self.P is not None:
+            result[: self.n] = self.P @ x[: self.n]
+        return result
+
+    def live(self, x: Array, absolute: bool = False) -> Array:
+        """A x without the part that t plays, and without the rows −t <= 0 filled in."""
+        result = np.empty(len(self.b))
+        for block in self.blocks:
+            result[block.rows] = (block.magnitudes if absolute else block.matrix) @ x[block.columns]
+        result[self.pick_rows] = x[self.picks] if absolute else self.signs * x[self.picks]
+        return result
+
+    def live_transposed(self, z: Array, absolute: bool = False) -> Array:
+        """The first n entries of Aᵀz."""
+        picked = z[self.pick_rows] if absolute else self.signs * z[self.pick_rows]
+        result = np.bincount(self.picks, picked, self.n) if len(picked) else np.zeros(self.n)
+        for block in self.blocks:
+            np.add.at(result, block.columns, z[block.rows] @ (block.magnitudes if absolute else block.matrix))
+        return result
+
+    def times(self, x: Array, absolute: bool = False) -> Array:
+        """A x, or |A| x."""
+        result, t = self.live(x, absolute), x[self.n :]
+        result[self.t_rows] = t if absolute else -t
+        result[self.soft_rows] += result[self.t_rows]
+        for row, span, weights in self.joins:
+            result[row] += weights @ t[span]
+        return result
+
+    def transposed(self, z: Array, absolute: bool = False) -> Array:
+        """Aᵀz, or |A|ᵀz."""
+        both = z[self.soft_rows] + z[self.t_rows]
+        result = np.concatenate([self.live_transposed(z, absolute), both if absolute else -both])
+        for row, span, weights in self.joins:
+            result[self.n :][span] += weights * z[row]
+        return result
+
+    def assemble(self) -> Matrix:
+        """A as a sparse matrix."""
+        rows, columns = np.arange(len(self.b)), np.arange(len(self.q))
+        t = columns[self.n :]
+        parts = [(self.signs, rows[self.pick_rows], self.picks)]
+        parts += [(-np.ones(len(t)), rows[span], t) for span in (self.soft_rows, self.t_rows)]
+        parts += [(weights, np.full(len(weights), row), t[span]) for row, span, weights in self.joins]
+        for block in self.blocks:
+            entries = sp.coo_array(block.matrix)
+            parts.append((entries.data, rows[block.rows][entries.row], columns[block.columns][entries.col]))
+        values, i, j = map(np.concatenate, zip(*parts, strict=True))
+        return sp.coo_array((values, (i, j)), shape=(len(rows), len(columns)))
+
+    def primal(self, x: Array) -> Array:
+        """The program's x."""
+        return x[: self.n] * self.columns
+
+    def duals(self, z: Array) -> Duals:
+        """The program's multipliers."""
+        z = z * self.factors * self.cost
+        rows, lower, upper = np.empty(len(self.order)), np.zeros(self.n), np.zeros(self.n)
+        rows[self.order] = z[self.G_rows]
+        lower[self.lower], upper[self.upper] = z[self.lower_rows], z[self.upper_rows]
+        return Duals(rows, lower, upper, tuple(z[span] for span in self.hinge_rows))

@@ -1,0 +1,1 @@
+"""The Newton system, factored densely or sparsely."""

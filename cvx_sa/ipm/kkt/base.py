@@ -1,0 +1,71 @@
+"""The interface to the Newton system
+
+    [ P   Aᵀ ] [dx]   [rx]
+    [ A  −H  ] [dz] = [rz]
+
+where H is the cones' scaling.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+
+REFINEMENTS = 10
+
+
+class KKT(ABC):
+    careful = True  # whether solutions are refined
+
+    @abstractmethod
+    def factor(self) -> None:
+        """Factor at the cones' present scaling, or raise LinAlgError."""
+
+    @abstractmethod
+    def solve(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
+        """dx, dz and H dz."""
+
+
+def refine(
+    solve: Callable[[Array], Array], multiply: Callable[[Array], Array], rhs: Array, solution: Array, tol: float
+) -> tuple[Array, float]:
+    """Improve the solution of a regularised system, and give its relative residual.
+
+    Each correction is made orthogonal to the earlier ones (the conjugate residual method), which removes
+    in a few steps the small eigenvalues on which plain refinement stalls.
+    """
+    size = np.linalg.norm(rhs) or 1.0
+    residual = rhs - multiply(solution)
+    error = np.linalg.norm(residual)
+    history: list[tuple[Array, Array]] = []
+    for _ in range(REFINEMENTS):
+        if not error > tol * size:
+            break
+        step = solve(residual)
+        image = multiply(step)
+        for old_step, old_image in history:
+            overlap = old_image @ image
+            step, image = step - overlap * old_step, image - overlap * old_image
+        norm = np.linalg.norm(image)
+        history.append((step / norm, image / norm))
+        trial = solution + (residual @ image) / norm**2 * step
+        residual = rhs - multiply(trial)
+        previous, error = error, np.linalg.norm(residual)
+        if not error < 0.9 * previous:
+            return solution, float(previous / size)
+        solution = trial
+    return solution, float(error / size)
+
+
+def require_memory(entries: float, what: str) -> None:
+    """Refuse a factorisation whose floating-point entries would not fit."""
+    if 8 * entries < 1e9:
+        return
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf
+    if 8 * entries > memory:
+        raise NotImplementedError(
+            f"{what} needs about {8 * entries / 1e9:,.0f} GB of memory, and this machine has {memory / 1e9:,.0f} GB"
+        )

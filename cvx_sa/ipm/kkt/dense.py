@@ -1,0 +1,164 @@
+"""The Newton system for few unknowns: all but a few rows are eliminated into an n × n matrix."""
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.linalg import lapack
+
+from cvx_sa.arrays import Array, Matrix, dense, scale_rows
+from cvx_sa.ipm.form import Form
+from cvx_sa.ipm.kkt.base import KKT, refine
+
+CHUNK_ENTRIES = 65_536  # a scaled chunk of rows stays in cache for its Gram product
+SHIFT = 1e-14  # relative to the diagonal; it grows if the factorisation fails
+FLOOR = 1e-13
+
+
+def gram(matrix: Matrix, weights: Array) -> Array:
+    """matrixᵀ diag(weights) matrix."""
+    if sp.issparse(matrix):
+        return dense(matrix.T @ scale_rows(matrix, weights))
+    rows, columns = matrix.shape
+    roots, chunk = np.sqrt(weights), max(CHUNK_ENTRIES // max(columns, 1), 4 * columns)
+    result = np.zeros((columns, columns))
+    for start in range(0, rows, chunk):
+        scaled = matrix[start : start + chunk] * roots[start : start + chunk, None]
+        result += scaled.T @ scaled
+    return result
+
+
+class DenseKKT(KKT):
+    """Equalities stay in the factored matrix, as do rows that hinges join, and inequalities of G if few.
+
+    A weighted hinge has two rows, with scalings h1 and h2. With e = A dx − r1 + r2 and c = dz1 + dz2, which
+    the equation for t gives, they and t reduce to one row of weight d = 1/(h1 + h2):
+
+        dz1 = d·e + d·h2·c,    dz2 = −d·e + d·h1·c,    dt = d·h2·(e − h1·c) − r2
+    """
+
+    careful = False
+
+    def __init__(self, form: Form) -> None:
+        self.form, self.shift = form, SHIFT
+        cones = form.cones
+        inequalities = np.arange(cones.linear.start, form.G_rows.stop)
+        if len(inequalities) > max(form.n // 2, 40):
+            inequalities = np.unique([row for row, _, _ in form.joins]).astype(int)
+        self.kept = np.concatenate([np.arange(cones.zero), inequalities])
+        self.joins = [(int(np.searchsorted(self.kept, row)), span, w) for row, span, w in form.joins]
+        self.hinge_blocks = [block for block in form.blocks if block.rows is not form.G_rows]
+        self.places = [(b.columns[:, None] * form.n + b.columns).ravel() for b in self.hinge_blocks]
+
+    def factor(self) -> None:
+        form, cones, n = self.form, self.form.cones, self.form.n
+        self.h = h = np.concatenate([np.zeros(cones.linear.start), cones.orthant.ratio])
+        self.h1, h2 = h[form.soft_rows], h[form.t_rows]
+        self.d = d = h[: form.t_rows.start].copy()
+        d[form.soft_rows] += h2
+        np.reciprocal(d, out=d)
+        d[: cones.linear.start] = d[self.kept] = 0
+        self.share1, self.share2 = d[form.soft_rows] * h2, d[form.soft_rows] * self.h1
+
+        M = np.zeros((n, n)) if form.P is None else form.P.copy()
+        M.flat[:: n + 1] += np.bincount(form.picks, d[form.pick_rows], n)
+        for block, places in zip(self.hinge_blocks, self.places, strict=True):
+            np.add.at(M.reshape(-1), places, gram(block.matrix, d[block.rows]).ravel())
+        rows = slice(cones.linear.start, form.G_rows.stop)
+        if d[rows].any():
+            M += gram(form.G[rows], d[rows])
+        self.whitened = [cone.whiten(form.G[rows].T) for cone, rows in cones.curved]
+        for whitened in self.whitened:
+            M += whitened @ whitened.T
+        if len(self.kept):
+            self._factor_bordered(M)
+        else:
+            self._factor_definite(M)
+
+    def _factor_definite(self, M: Array) -> None:
+        diagonal = M.diagonal().copy()
+        while self.shift < 1e-3:
+            M.flat[:: len(M) + 1] = diagonal * (1 + self.shift) + FLOOR
+            self.factors, failed = lapack.dpotrf(M.T, lower=True, clean=False)
+            if not failed:
+                return
+            self.shift *= 30
+        raise np.linalg.LinAlgError("the Newton matrix is not positive definite")
+
+    def _factor_bordered(self, M: Array) -> None:
+        form, n = self.form, self.form.n
+        border, corner = form.G[self.kept], self.h[self.kept]
+        for place, span, weights in self.joins:
+            z = np.zeros(len(self.d))
+            z[form.soft_rows][span] = weights * self.share1[span]
+            border[place] += form.live_transposed(z)
+            corner[place] += (weights * self.h1[span]) @ z[form.soft_rows][span]
+        diagonal = M.diagonal()
+        K = np.empty((n + len(corner), n + len(corner)))
+        K[:n, :n], K[n:, :n], K[:n, n:], K[n:, n:] = M, border, border.T, 0
+        schur = border**2 @ (1 / np.maximum(diagonal, 1))
+        corner += FLOOR * np.where(schur > 0, schur, 1)
+        K.flat[:: len(K) + 1] = np.concatenate([diagonal * (1 + self.shift) + FLOOR, -corner])
+        # Pivoting compares entries, so first bring the large diagonal ones down to 1.
+        self.balance = np.concatenate([np.maximum(diagonal, 1), np.where(schur > 0, schur, 1) + corner]) ** -0.5
+        K *= self.balance
+        K *= self.balance[:, None]
+        self.factors, self.pivots, failed = lapack.dgetrf(K.T, overwrite_a=True)
+        if failed:
+            raise np.linalg.LinAlgError("the Newton matrix is singular")
+
+    def _eliminate(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
+        form, n, curved = self.form, self.form.n, self.form.cones.curved
+        soft, live = form.soft_rows, slice(form.t_rows.start)
+        rt, r2 = rx[n:], rz[form.t_rows]
+        r = rz[live].copy()
+        r[soft] -= r2
+        pull = self.share1 * rt
+        y = self.d * r
+        y[soft] += pull
+        top, bottom = rx[:n] + form.live_transposed(y), rz[self.kept]
+        white = [cone.whiten(rz[rows]) for cone, rows in curved]
+        for whitened, v in zip(self.whitened, white, strict=True):
+            top += whitened @ v
+        for place, span, weights in self.joins:
+            bottom[place] += weights @ (self.share1 * r[soft] - self.h1 * pull + r2)[span]
+
+        if len(bottom):
+            both = lapack.dgetrs(self.factors, self.pivots, np.concatenate([top, bottom]) * self.balance)[0]
+            dx, kept = np.split(both * self.balance, [n])
+        else:
+            dx, kept = lapack.dpotrs(self.factors, top, lower=True)[0], bottom
+
+        dz = form.live(dx)
+        e = dz[live] - r
+        np.multiply(self.d, e, out=dz[live])
+        dz[self.kept] = kept
+        c = -rt
+        for place, span, weights in self.joins:
+            c[span] += weights * kept[place]
+        np.subtract(self.share2 * c, dz[soft], out=dz[form.t_rows])
+        dz[soft] += self.share1 * c
+        dt = self.share1 * (e[soft] - self.h1 * c) - r2
+        scaled = self.h * dz
+        for (cone, rows), whitened, v in zip(curved, self.whitened, white, strict=True):
+            dz[rows], scaled[rows] = cone.unwhiten(dx @ whitened - v), e[rows]
+        return np.concatenate([dx, dt]), dz, scaled
+
+    def solve(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
+        first = self._eliminate(rx, rz)
+        if not self.careful:
+            return first
+        # The eliminated equations hold by construction, so only those that were factored need refining.
+        form, n, cuts = self.form, self.form.n, [len(rx), len(rx) + len(rz)]
+
+        def correct(residual: Array) -> Array:
+            ex, ez = np.zeros(len(rx)), np.zeros(len(rz))
+            ex[:n], ez[self.kept] = residual[:n], residual[n:]
+            return np.concatenate(self._eliminate(ex, ez))
+
+        def multiply(solution: Array) -> Array:
+            dx, dz, scaled = solution[: cuts[0]], solution[cuts[0] : cuts[1]], solution[cuts[1] :]
+            rows = form.times(dx)[self.kept] - scaled[self.kept] if len(self.kept) else []
+            return np.concatenate([form.curvature(dx[:n]) + form.live_transposed(dz), rows])
+
+        rhs = np.concatenate([rx[:n], rz[self.kept]])
+        solution, _ = refine(correct, multiply, rhs, np.concatenate(first), 1e-6)
+        return solution[: cuts[0]], solution[cuts[0] : cuts[1]], solution[cuts[1] :]

@@ -1,0 +1,64 @@
+"""The Newton system for many unknowns: a sparse LDLᵀ factorisation of the whole quasi-definite matrix.
+
+The fill-reducing order eliminates bounds and hinges first, as the dense system does by hand.
+"""
+
+import numpy as np
+import qdldl
+import scipy.sparse as sp
+
+from cvx_sa.arrays import Array
+from cvx_sa.ipm.form import Form
+from cvx_sa.ipm.kkt.base import KKT, refine
+
+SHIFT = 1e-9
+
+
+class SparseKKT(KKT):
+    def __init__(self, form: Form) -> None:
+        self.form, self.shift = form, SHIFT
+        self.A = form.assemble()
+        m, n = self.A.shape
+        P = sp.triu(sp.coo_array((n, n)) if form.P is None else form.P, format="coo")
+        rows, columns, signs = [P.row, self.A.col], [P.col, n + self.A.row], [np.ones(n), -np.ones(m)]
+        size = n + m
+        for cone, span in form.cones.parts:
+            lifted = len(cone.lifted_signs)
+            places = np.r_[n + span.start : n + span.stop, size : size + lifted]
+            i, j = cone.pattern()
+            rows.append(places[i])
+            columns.append(places[j])
+            signs.append(cone.lifted_signs)
+            size += lifted
+        self.signs, self.fixed = np.concatenate(signs), np.concatenate([P.data, self.A.data])
+        i, j = np.concatenate([*rows, np.arange(size)]), np.concatenate([*columns, np.arange(size)])
+        keys, self.slots = np.unique(j * size + i, return_inverse=True)
+        starts = np.searchsorted(keys, size * np.arange(size + 1))
+        self.upper = sp.csc_array((np.zeros(len(keys)), keys % size, starts), shape=(size, size))
+        self.A, self.At = self.A.tocsr(), self.A.T.tocsr()
+        self.padding = np.zeros(size - n - m)
+        self.factors: qdldl.Solver | None = None
+
+    def factor(self) -> None:
+        entries = [-cone.entries() for cone, _ in self.form.cones.parts]
+        self.upper.data = np.bincount(self.slots, np.concatenate([self.fixed, *entries, self.shift * self.signs]))
+        diagonal = self.upper.indptr[1:] - 1
+        self.upper.data[diagonal] *= 1 + 1e-15
+        if self.factors is None:
+            self.factors = qdldl.Solver(self.upper, upper=True)
+        else:
+            self.factors.update(self.upper, upper=True)
+
+    def _backsolve(self, rhs: Array) -> Array:
+        assert self.factors is not None
+        return self.factors.solve(np.concatenate([rhs, self.padding]))[: len(rhs)]
+
+    def _multiply(self, v: Array) -> Array:
+        dx, dz = v[: len(self.form.q)], v[len(self.form.q) :]
+        return np.concatenate([self.form.curvature(dx) + self.At @ dz, self.A @ dx - self.form.cones.hessian(dz)])
+
+    def solve(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
+        rhs = np.concatenate([rx, rz])
+        solution, error = refine(self._backsolve, self._multiply, rhs, self._backsolve(rhs), 1e-10)
+        dz = solution[len(rx) :]
+        return solution[: len(rx)], dz, self.form.cones.hessian(dz)
