@@ -1,12 +1,32 @@
 """A CVXPY constant that shares the caller's memory."""
 
+from functools import cached_property
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.rows.tables import shared
+from cvx_sa.options import Options
+from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.tables import extremes, shared, stored_rows
+from cvx_sa.rows.threads import Workers, workers
+
+HEAD = 1024  # rows that are tried first for entries of both signs
+
+
+def data(array: Any, name: str | None = None) -> "Data":
+    """A constant that reads `array` where it lies, and never changes it.
+
+    It takes a NumPy array or memory map, a SciPy sparse matrix, a pandas frame or series, or a Dask array
+    or frame. The array must not change while the model is in use. Messages call it by `name`.
+    """
+    if isinstance(array, cp.Expression):
+        raise TypeError("cvx_sa.data takes an array, not a CVXPY expression.")
+    source = shared(array)
+    if source.dtype.kind not in "biuf":
+        raise ValueError(f"cvx_sa.data takes real numbers, but the array holds {source.dtype}.")
+    return Data(source, name)
 
 
 class Data(cp.Constant):
@@ -15,19 +35,55 @@ class Data(cp.Constant):
     def __init__(self, source: Any, name: str | None = None):
         self.source = np.zeros(())  # Constant's constructor reads the value, so it gets a scalar to read
         super().__init__(0.0, name)
+        del self._value
         self.source = source
         self._shape = tuple(int(length) for length in source.shape)
-        self._sparse = sp.issparse(source)
+        self._sparse = sp.issparse(getattr(source, "_meta", source))
+        self._boolean = source.dtype == bool
+        # Without this CVXPY tells constants apart by id(value), which a later temporary can repeat.
+        self._value_source_id = id(source)
 
     @property
     def value(self) -> Any:
-        if sp.issparse(self.source):
-            return sp.csc_array(self.source, dtype=float)
-        return np.asarray(self.source, dtype=float)
+        whole = self.source.compute() if hasattr(self.source, "dask") else self.source
+        if sp.issparse(whole):
+            return sp.csc_array(whole, copy=True).astype(float, copy=False)
+        return np.asarray(whole, dtype=float)
+
+    def name(self) -> str:
+        return self._name or f"data({' x '.join(map(str, self.shape))})"
 
     def is_complex(self) -> bool:
         return False
 
+    def is_imag(self) -> bool:
+        return False
 
-def data(array: Any, name: str | None = None) -> Data:
-    return Data(shared(array), name)
+    def is_nonneg(self) -> bool:
+        return self._signs[0] >= 0
+
+    def is_nonpos(self) -> bool:
+        return self._signs[1] <= 0
+
+    def is_pos(self) -> bool:
+        return self._signs[0] > 0
+
+    def get_bounds(self) -> tuple[Any, Any]:
+        value = self.value
+        return value.copy(), value.copy()
+
+    @cached_property
+    def extremes(self) -> tuple[float, float]:
+        """The least and the greatest entry, from one pass. NaN is left for the solve to report."""
+        with workers(Options().threads) as pool:
+            return extremes(self._rows(), pool)
+
+    @cached_property
+    def _signs(self) -> tuple[float, float]:
+        """Two numbers with the signs of the extremes. The first rows of a table usually settle them."""
+        least, greatest = extremes(Rows(self._rows().slice(0, HEAD)), Workers())
+        settled = least < 0 < greatest or not self.shape or self.shape[0] <= HEAD
+        return (least, greatest) if settled else self.extremes
+
+    def _rows(self) -> Rows:
+        return stored_rows({0: self.source if self.shape else self.source.reshape(1)}, {})

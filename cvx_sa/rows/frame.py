@@ -19,7 +19,11 @@ class Frame:
         self.shape = (len(columns[0]), len(columns))
 
     def __getitem__(self, rows: slice | Array) -> Array:
-        return np.array([column[rows] for column in self.columns], dtype=float).T
+        pieces = [column[rows] for column in self.columns]
+        joined = np.empty((len(pieces[0]), len(pieces)), order="F")
+        for j, piece in enumerate(pieces):
+            joined[:, j] = piece  # a nullable column gives NaN for a missing value
+        return joined
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype=dtype)
@@ -27,17 +31,22 @@ class Frame:
 
 def from_pandas(table: Any) -> Array | Frame:
     """A frame's or a series' numbers, where they lie."""
+    require_numbers(table)
     if table.ndim == 1:
-        return np.asarray(_numbers(table), dtype=None if isinstance(table.dtype, np.dtype) else float)
-    columns = [_numbers(column) for _, column in table.items()]
-    if all(isinstance(column, np.ndarray) for column in columns):
-        # pandas gives a view only of a frame that is one array. Trying one row tells, without the copy.
-        if not table.size or np.may_share_memory(table.iloc[:1].to_numpy(), columns[0]):
-            return table.to_numpy()
+        return np.asarray(table, dtype=None if isinstance(table.dtype, np.dtype) else float)
+    # pandas gives a view only of a frame that is one array. Trying one row tells, without the copy.
+    columns = [_values(column) for _, column in table.items()]
+    plain = all(isinstance(column, np.ndarray) for column in columns)
+    if not table.size or (plain and np.may_share_memory(table.iloc[:1].to_numpy(), columns[0])):
+        return table.to_numpy(dtype=None if table.size else float)
     return Frame(columns)
 
 
-def _numbers(column: Any) -> Any:
-    if column.dtype.kind not in "biuf":
-        raise ValueError(f"The column {column.name!r} holds {column.dtype}, not real numbers.")
+def require_numbers(table: Any) -> None:
+    for name, dtype in table.dtypes.items() if table.ndim == 2 else [(table.name, table.dtype)]:
+        if dtype.kind not in "biuf":
+            raise ValueError(f"The column {name!r} holds {dtype}, not real numbers.")
+
+
+def _values(column: Any) -> Any:
     return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array

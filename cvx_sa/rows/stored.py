@@ -1,15 +1,16 @@
 """Rows that can be read again: take some, or map-reduce over all."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
 from cvx_sa.rows.columns import Batch, row_count
+from cvx_sa.rows.readers import reader
 from cvx_sa.rows.threads import Workers
 
 S = TypeVar("S")
@@ -19,36 +20,34 @@ CHUNK_ROWS = (256, 2**15)
 
 
 class Rows:
-    """Arrays with the same number of rows, in memory or memory-mapped, dense or CSR.
-
-    An array needs only `shape`, and indexing of its first axis by a slice or by sorted indices.
-    """
+    """Arrays with the same number of rows, in memory or memory-mapped. Sparse ones are read as CSR."""
 
     def __init__(self, arrays: Batch, names: Mapping[int, str] | None = None):
         self.arrays = arrays
         self.names = names or {}  # how an error message calls each array
         self.count = row_count(arrays)
+        self._readers = {key: reader(array) for key, array in arrays.items()}
 
     def take(self, indices: Array) -> Batch:
         """The rows at these sorted indices, in memory."""
-        return {key: array[indices] for key, array in self.arrays.items()}
+        return {key: own.take(indices) for key, own in self._readers.items()}
+
+    def slice(self, start: int, stop: int) -> Batch:
+        """Consecutive rows, without a copy where the storage allows."""
+        return {key: own.slice(start, min(stop, self.count)) for key, own in self._readers.items()}
 
     def reduce(self, fold: Callable[[Batch, int], S], workers: Workers) -> S:
         """The sum of `fold(batch, index of its first row)` over chunks, added in their order."""
         size = chunk_rows(self.arrays)
-
-        def fold_chunk(start: int) -> S:
-            if size >= self.count:
-                return fold(self.arrays, start)
-            return fold({key: array[start : start + size] for key, array in self.arrays.items()}, start)
-
-        return functools.reduce(operator.add, workers.map(fold_chunk, range(0, self.count, size)))
+        starts = range(0, max(self.count, 1), size)
+        sums = workers.map(lambda start: fold(self.slice(start, start + size), start), starts)
+        return functools.reduce(operator.add, sums)
 
 
 def chunk_rows(arrays: Batch) -> int:
-    width = sum(_entries(array) for array in arrays.values()) / row_count(arrays)
-    return int(np.clip(CHUNK_ENTRIES / max(width, 1), *CHUNK_ROWS))
+    width = sum(_entries(array) for array in arrays.values()) / max(row_count(arrays), 1)
+    return int(min(max(CHUNK_ENTRIES / max(width, 1), CHUNK_ROWS[0]), CHUNK_ROWS[1]))
 
 
 def _entries(array: Any) -> int:
-    return int(array.nnz if sp.issparse(array) else np.prod(array.shape))
+    return int(array.nnz if sp.issparse(array) else math.prod(array.shape))
