@@ -39,7 +39,7 @@ class Direction(NamedTuple):
 
 def start(form: Form) -> Point:
     """x = 0, with every pair central, and with each hinge's own equations satisfied."""
-    size = form.cones.level(np.maximum(np.abs(form.b), 1))
+    size = form.cones.pool(np.maximum(np.abs(form.b), 1), np.maximum)
     unit = form.cones.unit()
     s, z = unit * size, unit / size
     weights, r = form.q[form.n :].copy(), -form.b[form.soft_rows]

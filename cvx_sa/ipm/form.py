@@ -85,8 +85,8 @@ class Form:
                 row = np.arange(G.shape[0])[:, None] == self._joined_row(hinges.row)
                 addition = hinges.weight.sum() * spread[None]
                 G = abs(G) + (sp.csr_array(row) @ sp.csr_array(addition) if sp.issparse(G) else row * addition)
-        proxies = [*spreads, np.sqrt(np.abs(curvature))] if curvature.any() else spreads
-        return equilibrate(G, np.array(proxies).reshape(len(proxies), self.n), self.cones)
+        proxies = [*spreads, np.sqrt(np.abs(curvature)), np.abs(self.program.q) + self.program.l1]
+        return equilibrate(G, np.array(proxies), self.cones)
 
     def _fill_rows(self, G: Matrix, row_factors: Array, columns: Array) -> None:
         program = self.program
@@ -112,7 +112,7 @@ class Form:
         b *= factors
 
     def _fill_objective(self, P: Matrix, columns: Array, spreads: list[Array]) -> None:
-        """Also choose the units of x and of the objective, which Ruiz's method leaves open."""
+        """Also choose the units of x and of the objective, which equilibration leaves open."""
         program, n, first = self.program, self.n, self.soft_rows.start
         curvature, slopes = P.diagonal() * columns**2, (np.abs(program.q) + program.l1) * columns
         newton = np.abs(program.q * columns)[curvature > 0] / curvature[curvature > 0]

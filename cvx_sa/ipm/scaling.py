@@ -3,10 +3,11 @@
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix, dense
+from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.cones.product import Product
 
-RUIZ_PASSES = 12
+GEOMETRIC_PASSES = 4
+PASSES = 20
 
 
 def typical(values: Array) -> float:
@@ -39,37 +40,34 @@ def squares(matrix: Matrix, axis: int) -> Array:
     return np.einsum("ij,ij->" + "ji"[axis], matrix, matrix, dtype=float)
 
 
-def largest(matrix: Matrix, axis: int) -> Array:
-    """Maxima of a nonnegative matrix along an axis."""
-    if not sp.issparse(matrix):
-        return matrix.max(axis=axis, initial=0)
-    result = np.zeros(matrix.shape[1 - axis])
-    entries = matrix.tocoo()
-    np.maximum.at(result, entries.coords[1 - axis], entries.data)
-    return result
-
-
 def equilibrate(G: Matrix, proxies: Array, cones: Product) -> tuple[Array, Array]:
-    """Ruiz factors for the rows and columns of G, with one factor for all the rows of a cone.
+    """Factors that give the nonzeros of each column of G, and of each cone's rows, a mean square of 1.
 
-    Each row of `proxies` holds the column sizes of another block (P, or some hinges), and is free to
-    take its own factor, so that the objective's units do not matter.
+    Unlike Ruiz's maxima, these means have one fixed point, so the user's units drop out. Each row of
+    `proxies` holds the column sizes of another block (of the objective, or hinges), and has its own factor.
     """
-    m, n = G.shape
-    sizes = sp.vstack([abs(G), sp.csr_array(proxies)]) if sp.issparse(G) else np.vstack([abs(G), dense(proxies)])
-    rows, columns = np.ones(sizes.shape[0]), np.ones(n)
-    if sizes.shape[0] == 1:
-        return rows[:m], reciprocal(largest(sizes, 0))
-    for count in range(RUIZ_PASSES):
-        scaled = rescale(sizes, rows, columns)
-        row_step = reciprocal(cones.level(largest(scaled, 1)))
-        if count == 0:
-            rows[m:] = row_step[m:]
-            continue
-        column_step = reciprocal(largest(scaled, 0))
-        rows *= np.sqrt(row_step)
-        columns *= np.sqrt(column_step)
-        steps = np.concatenate([row_step, column_step])
-        if steps.min() > 0.7 and steps.max() < 1.4:
+    m = G.shape[0]
+    if sp.issparse(G):
+        squared = sp.vstack([G, sp.csr_array(proxies)], format="csr", dtype=float) ** 2
+        squared.eliminate_zeros()
+        present, logs = squared.sign(), squared.copy()
+        logs.data = np.log(logs.data)
+    else:
+        squared = np.vstack([G, proxies]) ** 2
+        present = np.sign(squared)
+        logs = np.log(np.where(present, squared, 1))
+    pool, across, down = cones.pool, present.T, squared.T
+    row_counts, column_counts = np.maximum(pool(present.sum(axis=1)), 1), np.maximum(present.sum(axis=0), 1)
+
+    # Geometric means cross many orders of magnitude quickly, but rounding noise in G would mislead them.
+    row_logs, column_logs, columns = logs.sum(axis=1), logs.sum(axis=0), np.zeros(G.shape[1])
+    for _ in range(GEOMETRIC_PASSES):
+        rows = -pool(row_logs + present @ columns) / row_counts
+        columns = -(column_logs + across @ rows) / column_counts
+    columns = np.exp(columns)
+    for _ in range(PASSES):
+        rows = reciprocal(pool(squared @ columns) / row_counts)
+        previous, columns = columns, reciprocal(down @ rows / column_counts)
+        if np.abs(columns / previous - 1).max(initial=0) < 0.1:
             break
-    return rows[:m], columns
+    return np.sqrt(rows[:m]), np.sqrt(columns)

@@ -1,6 +1,7 @@
 """The interior-point loop."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -10,6 +11,7 @@ from cvx_sa.ipm.embedding import Point, advance, start
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.dense import DenseKKT
 from cvx_sa.ipm.kkt.sparse import SparseKKT
+from cvx_sa.ipm.presolve import presolve
 from cvx_sa.ipm.program import Program, Solution, Status
 from cvx_sa.ipm.stopping import Judge, Quality, norm
 
@@ -28,7 +30,12 @@ def solve(
     watch: Watch | None = None,
 ) -> Solution:
     with np.errstate(all="ignore"):
-        return _iterate(program, _is_sparse(program), max(tol, 1e-15), gap, watch)
+        regular, restore = presolve(program)
+        solution = _iterate(regular, _is_sparse(regular), max(tol, 1e-15), gap, watch)
+        x = solution.x[: program.size]
+        if solution.status not in (Status.INFEASIBLE, Status.UNBOUNDED):
+            x = np.clip(x, program.lower, program.upper)
+        return replace(solution, x=x, duals=restore(solution.duals))
 
 
 def _entries(matrix: Matrix) -> int:

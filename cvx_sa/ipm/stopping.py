@@ -32,13 +32,13 @@ def floor(size: float) -> float:
 
 def row_scales(form: Form, x: Array) -> Array:
     """The size of the terms in each constraint at x."""
-    return form.cones.level(np.abs(form.b) + form.times(np.abs(x), absolute=True)) + floor(norm(x[: form.n]))
+    return form.cones.pool(np.abs(form.b) + form.times(np.abs(x), absolute=True), np.maximum) + floor(norm(x[: form.n]))
 
 
 class Judge:
     def __init__(self, form: Form, tol: float, gap: float | None) -> None:
         self.form, self.tol, self.gap = form, tol, gap
-        self.b_sizes, self.q_sizes = form.cones.level(np.abs(form.b)), np.abs(form.q)
+        self.b_sizes, self.q_sizes = form.cones.pool(np.abs(form.b), np.maximum), np.abs(form.q)
         self.P_sizes = None if form.P is None else abs(form.P)
         # What x = 0 violates shows how large x must be.
         self.reach = max(norm(form.cones.excess(form.b)[: form.soft_rows.start]), 1)

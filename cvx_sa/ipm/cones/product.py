@@ -45,10 +45,10 @@ class Product:
     def unit(self) -> Array:
         return self._join([cone.unit for cone, _ in self.parts])
 
-    def level(self, v: Array) -> Array:
-        """Raise each entry, in place, to the largest in its cone."""
+    def pool(self, v: Array, combine: np.ufunc = np.add) -> Array:
+        """Replace each entry, in place, by the sum (or the like) over its cone."""
         for cone, rows in self.curved:
-            v[rows] = np.maximum.reduceat(v[rows], np.cumsum(cone.sizes) - cone.sizes).repeat(cone.sizes)
+            v[rows] = combine.reduceat(v[rows], np.cumsum(cone.sizes) - cone.sizes).repeat(cone.sizes)
         return v
 
     def excess(self, s: Array) -> Array:

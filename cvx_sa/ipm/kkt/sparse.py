@@ -11,7 +11,9 @@ from cvx_sa.arrays import Array
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT, refine
 
-SHIFT = 1e-9
+SHIFT = 1e-8
+SHIFTS = 1e-14, 1e-5
+GOOD = 1e-6
 
 
 class SparseKKT(KKT):
@@ -40,10 +42,13 @@ class SparseKKT(KKT):
         self.factors: qdldl.Solver | None = None
 
     def factor(self) -> None:
-        entries = [-cone.entries() for cone, _ in self.form.cones.parts]
-        self.upper.data = np.bincount(self.slots, np.concatenate([self.fixed, *entries, self.shift * self.signs]))
-        diagonal = self.upper.indptr[1:] - 1
-        self.upper.data[diagonal] *= 1 + 1e-15
+        self.values = np.concatenate([self.fixed, *(-cone.entries() for cone, _ in self.form.cones.parts)])
+        self._factor(self.shift)
+        self.tuned = False
+
+    def _factor(self, shift: float) -> None:
+        self.upper.data = np.bincount(self.slots, np.concatenate([self.values, shift * self.signs]))
+        self.upper.data[self.upper.indptr[1:] - 1] *= 1 + 1e-15
         if self.factors is None:
             self.factors = qdldl.Solver(self.upper, upper=True)
         else:
@@ -57,8 +62,21 @@ class SparseKKT(KKT):
         dx, dz = v[: len(self.form.q)], v[len(self.form.q) :]
         return np.concatenate([self.form.curvature(dx) + self.At @ dz, self.A @ dx - self.form.cones.hessian(dz)])
 
+    def _refined(self, rhs: Array) -> tuple[Array, float]:
+        solution, error = refine(self._backsolve, self._multiply, rhs, self._backsolve(rhs), 1e-10)
+        return solution, error if error < np.inf else np.inf
+
     def solve(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
         rhs = np.concatenate([rx, rz])
-        solution, error = refine(self._backsolve, self._multiply, rhs, self._backsolve(rhs), 1e-10)
+        solution, error = self._refined(rhs)
+        if error > GOOD and not self.tuned:
+            # Without pivoting a small shift is unstable, and a large one is hard to refine away: try both.
+            self.tuned, trials = True, {self.shift: (solution, error)}
+            for shift in np.clip([self.shift * 100, self.shift / 100], *SHIFTS):
+                self._factor(shift)
+                trials[shift] = self._refined(rhs)
+            self.shift = min(trials, key=lambda shift: trials[shift][1])
+            solution = trials[self.shift][0]
+            self._factor(self.shift)
         dz = solution[len(rx) :]
         return solution[: len(rx)], dz, self.form.cones.hessian(dz)
