@@ -33,7 +33,7 @@ class Data(cp.Constant):
     """`source` is the array where it lies. `value` is all of it in float64, for the exact solvers."""
 
     def __init__(self, source: Any, name: str | None = None):
-        self.source = np.zeros(())  # Constant's constructor reads the value, so it gets a scalar to read
+        self.source: Any = np.zeros(())  # Constant's constructor reads the value, so it gets a scalar
         super().__init__(0.0, name)
         del self._value
         self.source = source

@@ -47,7 +47,7 @@ class DaskRows(Rows):
         ]
 
     def take(self, indices: Array) -> Batch:
-        tasks = []
+        tasks: list[Any] = []
         for start, stop, blocks in self._blocks:
             own = indices[slice(*np.searchsorted(indices, [start, stop]))]
             if own.size or not (tasks or indices.size):  # no rows at all still have a width and a format

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
 from cvx_sa.rows.columns import Batch, row_count
-from cvx_sa.rows.readers import reader
+from cvx_sa.rows.access import reader
 from cvx_sa.rows.threads import Workers
 
 S = TypeVar("S")
