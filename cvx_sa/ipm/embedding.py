@@ -62,7 +62,7 @@ def advance(form: Form, kkt: KKT, point: Point) -> tuple[Point, float]:
     """One Mehrotra step, and the factor by which it would shrink the residuals in exact arithmetic."""
     cones, x, s, z, tau, kappa = form.cones, point.x, point.s, point.z, point.tau, point.kappa
     cones.update(s, z)
-    kkt.factor()
+    kkt.factor(x, z)
     # The response to dτ = τ is the point itself plus this small correction, which is free of cancellation.
     vx, vz, Hvz = kkt.solve(-point.rx, 2 * s - point.rz)
     slope = form.q + 2 / tau * point.Px

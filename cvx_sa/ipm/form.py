@@ -19,6 +19,8 @@ from cvx_sa.ipm.program import Duals, Hinges, Program
 from cvx_sa.ipm.scaling import equilibrate, reciprocal, rescale, squares, typical
 
 
+V = 1
+
 @dataclass
 class Block:
     """Rows of A that are matrix @ x[columns]."""
@@ -116,7 +118,9 @@ class Form:
         program, n, first = self.program, self.n, self.soft_rows.start
         curvature, slopes = P.diagonal() * columns**2, (np.abs(program.q) + program.l1) * columns
         newton = np.abs(program.q * columns)[curvature > 0] / curvature[curvature > 0]
-        length = typical(self.b) or typical(newton) or 1.0
+        violated = np.concatenate([np.abs(self.b[: self.cones.zero]), -self.b[self.cones.linear.start : first]])
+        violated = violated[violated > 0]
+        length = max(typical(self.b), V * violated.mean() if len(violated) else 0) or typical(newton) or 1.0
         self.b /= length
         self.factors /= length
         self.columns = columns * length

@@ -14,15 +14,16 @@ import numpy as np
 
 from cvx_sa.arrays import Array
 
-REFINEMENTS = 10
+REFINEMENTS = 20
+PATIENCE = 3
 
 
 class KKT(ABC):
     careful = True  # whether solutions are refined
 
     @abstractmethod
-    def factor(self) -> None:
-        """Factor at the cones' present scaling, or raise LinAlgError."""
+    def factor(self, x: Array, z: Array) -> None:
+        """Factor at the cones' present scaling, regularised to suit this iterate, or raise LinAlgError."""
 
     @abstractmethod
     def solve(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
@@ -39,10 +40,10 @@ def refine(
     """
     size = np.linalg.norm(rhs) or 1.0
     residual = rhs - multiply(solution)
-    error = np.linalg.norm(residual)
+    best, error, idle = solution, np.linalg.norm(residual), 0
     history: list[tuple[Array, Array]] = []
     for _ in range(REFINEMENTS):
-        if not error > tol * size:
+        if not error > tol * size or idle == PATIENCE:
             break
         step = solve(residual)
         image = multiply(step)
@@ -51,13 +52,12 @@ def refine(
             step, image = step - overlap * old_step, image - overlap * old_image
         norm = np.linalg.norm(image)
         history.append((step / norm, image / norm))
-        trial = solution + (residual @ image) / norm**2 * step
-        residual = rhs - multiply(trial)
-        previous, error = error, np.linalg.norm(residual)
-        if not error < 0.9 * previous:
-            return solution, float(previous / size)
-        solution = trial
-    return solution, float(error / size)
+        solution = solution + (residual @ image) / norm**2 * step
+        residual = rhs - multiply(solution)
+        idle += 1
+        if (remaining := np.linalg.norm(residual)) < 0.9 * error:
+            best, error, idle = solution, remaining, 0
+    return best, float(error / size)
 
 
 def require_memory(entries: float, what: str) -> None:

@@ -48,7 +48,7 @@ class DenseKKT(KKT):
         self.hinge_blocks = [block for block in form.blocks if block.rows is not form.G_rows]
         self.places = [(b.columns[:, None] * form.n + b.columns).ravel() for b in self.hinge_blocks]
 
-    def factor(self) -> None:
+    def factor(self, x: Array, z: Array) -> None:
         form, cones, n = self.form, self.form.cones, self.form.n
         self.h = h = np.concatenate([np.zeros(cones.linear.start), cones.orthant.ratio])
         self.h1, h2 = h[form.soft_rows], h[form.t_rows]

@@ -41,13 +41,16 @@ class SparseKKT(KKT):
         self.padding = np.zeros(size - n - m)
         self.factors: qdldl.Solver | None = None
 
-    def factor(self) -> None:
+    def factor(self, x: Array, z: Array) -> None:
+        # A shift turns x into units of z, or z into units of x.
+        ratio = np.clip((np.abs(z).mean() / np.abs(x).mean()), 1e-6, 1e6) if x.any() and z.any() else 1.0
+        self.shifts = np.r_[np.full(len(x), ratio), np.full(len(z), -1 / ratio), self.padding]
         self.values = np.concatenate([self.fixed, *(-cone.entries() for cone, _ in self.form.cones.parts)])
         self._factor(self.shift)
         self.tuned = False
 
     def _factor(self, shift: float) -> None:
-        self.upper.data = np.bincount(self.slots, np.concatenate([self.values, shift * self.signs]))
+        self.upper.data = np.bincount(self.slots, np.concatenate([self.values, shift * self.shifts]))
         self.upper.data[self.upper.indptr[1:] - 1] *= 1 + 1e-15
         if self.factors is None:
             self.factors = qdldl.Solver(self.upper, upper=True)
