@@ -12,21 +12,9 @@ import numpy as np
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT
+from cvx_sa.ipm.point import Point
 
 BOUNDARY_FRACTION = 0.99
-
-
-class Point:
-    """An iterate and its residuals."""
-
-    def __init__(self, form: Form, x: Array, s: Array, z: Array, tau: float, kappa: float) -> None:
-        self.x, self.s, self.z, self.tau, self.kappa = x, s, z, tau, kappa
-        self.Px, self.Atz, self.Ax = form.curvature(x), form.transposed(z), form.times(x)
-        self.xPx, self.qx, self.bz, self.sz = x @ self.Px, form.q @ x, form.b @ z, s @ z
-        self.rx = self.Px + self.Atz + tau * form.q
-        self.rz = self.Ax + s - tau * form.b
-        self.rtau = kappa + self.qx + self.bz + self.xPx / tau
-        self.mu = (self.sz + tau * kappa) / (form.cones.degree + 1)
 
 
 class Direction(NamedTuple):
@@ -62,16 +50,17 @@ def advance(form: Form, kkt: KKT, point: Point) -> tuple[Point, float]:
     """One Mehrotra step, and the factor by which it would shrink the residuals in exact arithmetic."""
     cones, x, s, z, tau, kappa = form.cones, point.x, point.s, point.z, point.tau, point.kappa
     cones.update(s, z)
-    kkt.factor(x, z)
+    kkt.factor(point)
     # The response to dτ = τ is the point itself plus this small correction, which is free of cancellation.
     vx, vz, Hvz = kkt.solve(-point.rx, 2 * s - point.rz)
-    slope = form.q + 2 / tau * point.Px
-    stiffness = point.rtau - 2 * kappa + slope @ vx + form.b @ vz
+    # The third equation follows from the others and from complementarity, which is the more accurate form.
+    products = point.sz + tau * kappa
+    stiffness = point.rx @ vx - point.rz @ vz - products
     vx, vs, vz = vx + x, -s - Hvz, vz + z
 
     def direction(reduction: float, target: Array, tau_target: float) -> Direction:
         ux, uz, Huz = kkt.solve(-reduction * point.rx, target - reduction * point.rz)
-        growth = (tau_target / tau - reduction * point.rtau - slope @ ux - form.b @ uz) / stiffness
+        growth = (tau_target + z @ target - reduction * products - point.rx @ ux + point.rz @ uz) / stiffness
         ds = growth * vs - target - Huz
         return Direction(ux + growth * vx, ds, uz + growth * vz, growth * tau, -tau_target / tau - growth * kappa)
 

@@ -19,8 +19,6 @@ from cvx_sa.ipm.program import Duals, Hinges, Program
 from cvx_sa.ipm.scaling import equilibrate, reciprocal, rescale, squares, typical
 
 
-V = 1
-
 @dataclass
 class Block:
     """Rows of A that are matrix @ x[columns]."""
@@ -120,7 +118,7 @@ class Form:
         newton = np.abs(program.q * columns)[curvature > 0] / curvature[curvature > 0]
         violated = np.concatenate([np.abs(self.b[: self.cones.zero]), -self.b[self.cones.linear.start : first]])
         violated = violated[violated > 0]
-        length = max(typical(self.b), V * violated.mean() if len(violated) else 0) or typical(newton) or 1.0
+        length = max(typical(self.b), violated.mean() if len(violated) else 0) or typical(newton) or 1.0
         self.b /= length
         self.factors /= length
         self.columns = columns * length
@@ -142,11 +140,11 @@ class Form:
         self.q = np.concatenate([(program.q - program.l1) * self.columns, weights]) / self.cost
         self.constant = (program.constant + program.l1[self.kinked] @ program.kink[self.kinked]) / self.cost
 
-    def curvature(self, x: Array) -> Array:
-        """P x."""
+    def curvature(self, x: Array, absolute: bool = False) -> Array:
+        """P x, or |P| x."""
         result = np.zeros(len(x))
         if self.P is not None:
-            result[: self.n] = self.P @ x[: self.n]
+            result[: self.n] = (abs(self.P) if absolute else self.P) @ x[: self.n]
         return result
 
     def live(self, x: Array, absolute: bool = False) -> Array:

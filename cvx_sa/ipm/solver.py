@@ -7,13 +7,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Matrix
-from cvx_sa.ipm.embedding import Point, advance, start
+from cvx_sa.ipm.embedding import advance, start
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.dense import DenseKKT
 from cvx_sa.ipm.kkt.sparse import SparseKKT
+from cvx_sa.ipm.point import Point, norm
 from cvx_sa.ipm.presolve import presolve
 from cvx_sa.ipm.program import Program, Solution, Status
-from cvx_sa.ipm.stopping import Judge, Quality, norm
+from cvx_sa.ipm.stopping import Judge, Quality
 
 Watch = Callable[[float, float, float, float], bool | None]
 

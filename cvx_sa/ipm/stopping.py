@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cvx_sa.arrays import Array
-from cvx_sa.ipm.embedding import Point
 from cvx_sa.ipm.form import Form
+from cvx_sa.ipm.point import Point, floor, norm
 
 
 @dataclass(frozen=True)
@@ -21,25 +20,10 @@ class Quality:
     error: float  # the worse of the gap and the residual, as a multiple of what is allowed
 
 
-def norm(v: Array) -> float:
-    return float(np.abs(v).max(initial=0))
-
-
-def floor(size: float) -> float:
-    """The scale of an equation whose own terms all vanish, given the largest unknown."""
-    return 1e-2 * min(max(size, 1e-4), 1) + 1e-6 * size
-
-
-def row_scales(form: Form, x: Array) -> Array:
-    """The size of the terms in each constraint at x."""
-    return form.cones.pool(np.abs(form.b) + form.times(np.abs(x), absolute=True), np.maximum) + floor(norm(x[: form.n]))
-
-
 class Judge:
     def __init__(self, form: Form, tol: float, gap: float | None) -> None:
         self.form, self.tol, self.gap = form, tol, gap
         self.b_sizes, self.q_sizes = form.cones.pool(np.abs(form.b), np.maximum), np.abs(form.q)
-        self.P_sizes = None if form.P is None else abs(form.P)
         # What x = 0 violates shows how large x must be.
         self.reach = max(norm(form.cones.excess(form.b)[: form.soft_rows.start]), 1)
 
@@ -50,7 +34,7 @@ class Judge:
         # The residuals can hide a gap, by cancelling it.
         gap = max(abs(primal - dual), point.sz / tau**2, abs(point.z @ point.rz) / tau**2)
         primal, dual = primal + form.constant, dual + form.constant
-        x_size, z_size = norm(point.x[: form.n]) / tau, max(norm(point.z), norm(point.Px[: form.n])) / tau
+        x_size, z_size = point.x_size, point.z_size
         if self.gap is None:
             terms = self.q_sizes @ np.abs(point.x) / tau + quadratic + abs(form.constant)
             least = 1e-5 * terms + 1e-4 * min(max(x_size * z_size, 1e-4), 1)
@@ -61,11 +45,7 @@ class Judge:
         row_sizes, column_sizes = self.b_sizes + floor(x_size), self.q_sizes + floor(z_size)
         residual = max(norm(point.rz / row_sizes), norm(point.rx / column_sizes)) / tau
         if residual > self.tol and gap < 1e4 * allowed:
-            x = point.x / tau
-            column_sizes += form.transposed(np.abs(point.z) / tau, absolute=True)
-            if self.P_sizes is not None:
-                column_sizes[: form.n] += self.P_sizes @ np.abs(x[: form.n])
-            residual = max(norm(point.rz / row_scales(form, x)), norm(point.rx / column_sizes)) / tau
+            residual = max(norm(point.rz / point.row_scales), norm(point.rx / point.column_scales))
         error = max(gap / max(allowed, 1e-300), residual / self.tol)
         return Quality(primal * form.cost, dual * form.cost, gap * form.cost, allowed * form.cost, residual, error)
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from cvx_sa.arrays import Array
+from cvx_sa.ipm.point import Point
 
 REFINEMENTS = 20
 PATIENCE = 3
@@ -22,7 +23,7 @@ class KKT(ABC):
     careful = True  # whether solutions are refined
 
     @abstractmethod
-    def factor(self, x: Array, z: Array) -> None:
+    def factor(self, point: Point) -> None:
         """Factor at the cones' present scaling, regularised to suit this iterate, or raise LinAlgError."""
 
     @abstractmethod

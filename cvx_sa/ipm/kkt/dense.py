@@ -7,6 +7,7 @@ from scipy.linalg import lapack
 from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT, refine
+from cvx_sa.ipm.point import Point
 
 CHUNK_ENTRIES = 65_536  # a scaled chunk of rows stays in cache for its Gram product
 SHIFT = 1e-14  # relative to the diagonal; it grows if the factorisation fails
@@ -48,7 +49,7 @@ class DenseKKT(KKT):
         self.hinge_blocks = [block for block in form.blocks if block.rows is not form.G_rows]
         self.places = [(b.columns[:, None] * form.n + b.columns).ravel() for b in self.hinge_blocks]
 
-    def factor(self, x: Array, z: Array) -> None:
+    def factor(self, point: Point) -> None:
         form, cones, n = self.form, self.form.cones, self.form.n
         self.h = h = np.concatenate([np.zeros(cones.linear.start), cones.orthant.ratio])
         self.h1, h2 = h[form.soft_rows], h[form.t_rows]

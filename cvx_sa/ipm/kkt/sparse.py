@@ -10,10 +10,12 @@ import scipy.sparse as sp
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT, refine
+from cvx_sa.ipm.point import Point
 
 SHIFT = 1e-8
 SHIFTS = 1e-14, 1e-5
-GOOD = 1e-6
+GOOD = 1e-8
+ACCURACY = 1e-11
 
 
 class SparseKKT(KKT):
@@ -41,7 +43,9 @@ class SparseKKT(KKT):
         self.padding = np.zeros(size - n - m)
         self.factors: qdldl.Solver | None = None
 
-    def factor(self, x: Array, z: Array) -> None:
+    def factor(self, point: Point) -> None:
+        x, z = point.x, point.z
+        self.scales = np.concatenate([point.column_scales, point.row_scales + np.abs(point.s)])
         # A shift turns x into units of z, or z into units of x.
         ratio = np.clip((np.abs(z).mean() / np.abs(x).mean()), 1e-6, 1e6) if x.any() and z.any() else 1.0
         self.shifts = np.r_[np.full(len(x), ratio), np.full(len(z), -1 / ratio), self.padding]
@@ -66,7 +70,9 @@ class SparseKKT(KKT):
         return np.concatenate([self.form.curvature(dx) + self.At @ dz, self.A @ dx - self.form.cones.hessian(dz)])
 
     def _refined(self, rhs: Array) -> tuple[Array, float]:
-        solution, error = refine(self._backsolve, self._multiply, rhs, self._backsolve(rhs), 1e-10)
+        scales = self.scales
+        solve, multiply = lambda r: self._backsolve(r * scales), lambda v: self._multiply(v) / scales
+        solution, error = refine(solve, multiply, rhs / scales, self._backsolve(rhs), ACCURACY)
         return solution, error if error < np.inf else np.inf
 
     def solve(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
