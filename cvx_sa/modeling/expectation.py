@@ -12,7 +12,7 @@ from cvxpy.constraints.nonpos import Inequality
 from cvxpy.expressions.expression import Expression
 
 from cvx_sa.arrays import dense
-from cvx_sa.modeling.stream import Stream, StreamField, fields_in
+from cvx_sa.modeling.stream import OUTSIDE, Stream, StreamField, fields_in
 from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.reader import Reader
 
@@ -63,10 +63,13 @@ class Expectation(Atom):
     def _grad(self, values: list[Any]) -> list[None]:
         return [None]
 
+    def copy(self, args: Any = None, id_objects: Any = None) -> Any:
+        if args is not None and not fields_in(args[0]):  # another solver's reduction has replaced the rows
+            raise cp.SolverError(OUTSIDE)
+        return super().copy(args, id_objects)
+
     def canonicalize(self) -> Any:
-        raise cp.SolverError(
-            "Only SA_IPM solves over a stream. For other solvers, use cvx_sa.sample_average."
-        )
+        raise cp.SolverError(OUTSIDE)
 
 
 def expectation(expr: Any) -> Expectation:

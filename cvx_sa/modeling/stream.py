@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from cvxpy.error import SolverError
 from cvxpy.expressions.leaf import Leaf
 
 from cvx_sa.modeling.batches import checked, layouts_of
 from cvx_sa.rows.columns import Batch, row_count
 
-#: An expression needs a shape, so a field has this many rows. It is a prime that no other axis is likely to have.
+#: An expression needs a shape, so a field has this many rows: a prime that no other axis is likely to have.
 NOMINAL_ROWS = 1013
 PEEK_ROWS = 16
-OUTSIDE = "A stream's fields belong inside cvx_sa.expectation, and only SA_IPM can solve over a stream."
+OUTSIDE = (
+    "A stream's fields belong inside cvx_sa.expectation, and only SA_IPM solves over a stream."
+    " For other solvers, use cvx_sa.sample_average."
+)
 
 
 class Stream:
@@ -29,9 +33,8 @@ class Stream:
         if hasattr(source, "shape") or not (
             source is None or callable(source) or isinstance(source, Iterable)
         ):
-            raise TypeError(
-                f"A Stream takes a sampler draw(rng, n) or an iterable of batches, not {type(source).__name__}."
-            )
+            kind = type(source).__name__
+            raise TypeError(f"A Stream takes a sampler draw(rng, n) or an iterable of batches, not {kind}.")
         self._source: Any = source
         self._peeked: Iterator[Any] | None = None
         self._layouts = layouts_of(self._peek() if example is None else example)
@@ -42,27 +45,38 @@ class Stream:
             StreamField(self, key, layout.shape, layout.sparse) for key, layout in enumerate(self._layouts)
         )
 
+    @property
+    def has_sampler(self) -> bool:
+        return callable(self._source)
+
     def check(self, batch: Any, name: str = "the batch") -> Batch:
-        """The batch as float64 arrays by field key, dense or CSR. A ValueError names what is wrong with it."""
+        """The batch as float64 arrays by field key, dense or CSR. A ValueError names any fault."""
         return checked(batch, self._layouts, name)
 
     def batches(self, rng: np.random.Generator, sizes: Iterator[int]) -> Iterator[Batch]:
         """Checked batches, none empty. A list starts again at each call; an iterator goes on."""
         if self._source is None:
             raise ValueError("This Stream has only an example. Give it a source, or push batches to Online.")
-        if callable(self._source):
+        if self.has_sampler:
             given: Iterator[Any] = (self._source(rng, size) for size in sizes)
         else:
             given, self._peeked = self._peeked or iter(self._source), None
-        for number, raw in enumerate(given, start=1):
+        for number in itertools.count(1):
+            try:
+                raw = next(given)
+            except StopIteration:
+                return
+            except Exception as error:
+                error.add_note(f"Raised by the stream's source, when asked for batch {number}.")
+                raise
             batch = self.check(raw, f"batch {number}")
             if row_count(batch):
                 yield batch
-            elif callable(self._source):
+            elif self.has_sampler:
                 raise ValueError(f"The stream's sampler returned no rows for batch {number}.")
 
     def _peek(self) -> Any:
-        if callable(self._source):
+        if self.has_sampler:
             return self._source(np.random.default_rng(0), PEEK_ROWS)
         rest = iter(self._source)
         for first in rest:
@@ -98,7 +112,7 @@ class StreamField(Leaf):
         return {}
 
     def canonicalize(self) -> Any:
-        raise ValueError(OUTSIDE)
+        raise SolverError(OUTSIDE)
 
 
 def fields_in(expr: Any) -> list[StreamField]:
