@@ -101,6 +101,8 @@ def sample_average(problem: cp.Problem, n: int, seed: int = 0) -> cp.Problem:
     seeds = (np.random.default_rng([seed, index]) for index in itertools.count())
 
     def averaged(node: Any) -> Any:
+        if isinstance(node, StreamField):
+            raise ValueError(OUTSIDE)
         if isinstance(node, Expectation):
             if node.stream not in samples:
                 reader = Reader(node.stream, next(seeds))
