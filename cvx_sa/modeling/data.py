@@ -1,13 +1,15 @@
 """A CVXPY constant that shares the caller's memory."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
 
+from cvx_sa.arrays import Array, dense
 from cvx_sa.options import Options
+from cvx_sa.rows.columns import Batch, Field, read
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.tables import extremes, shared, stored_rows
 from cvx_sa.rows.threads import Workers, workers
@@ -44,11 +46,20 @@ class Data(cp.Constant):
         self._value_source_id = id(source)
 
     @property
+    def is_lazy(self) -> bool:
+        return hasattr(self.source, "dask")
+
+    @property
     def value(self) -> Any:
-        whole = self.source.compute() if hasattr(self.source, "dask") else self.source
+        whole = self.source.compute() if self.is_lazy else self.source
         if sp.issparse(whole):
             return sp.csc_array(whole, copy=True).astype(float, copy=False)
         return np.asarray(whole, dtype=float)
+
+    def times(self, right: Array) -> Array:
+        """The product of this matrix and an array, from one pass."""
+        with workers(Options().threads) as pool:
+            return np.concatenate(self._rows().reduce(partial(_product, right), pool))
 
     def name(self) -> str:
         return self._name or f"data({' x '.join(map(str, self.shape))})"
@@ -87,3 +98,7 @@ class Data(cp.Constant):
 
     def _rows(self) -> Rows:
         return stored_rows({0: self.source if self.shape else self.source.reshape(1)}, {})
+
+
+def _product(right: Array, batch: Batch, start: int) -> list[Array]:
+    return [dense(read(Field(0), batch) @ right)]

@@ -16,7 +16,9 @@ class DenseReader:
         self.array = array
 
     def slice(self, start: int, stop: int) -> Any:
-        return self.array[start:stop]
+        rows = self.array[start:stop]
+        # BLAS needs one axis without gaps. Otherwise NumPy makes this copy at every product.
+        return rows if rows.ndim != 2 or rows.itemsize in rows.strides else np.ascontiguousarray(rows)
 
     def take(self, indices: Array) -> Any:
         # np.take is faster than indexing, but first copies a whole array that is not in C order.
