@@ -1,5 +1,6 @@
 """A term on one batch of rows: the linear map from θ to scores, its adjoint and its Gram matrix."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,19 @@ class Chunk:
         self.tilt = _by_score(read(term.tilt, batch))
         self._data = [None if part.data is None else read(part.data, batch) for part in term.parts]
         self._scales = [_by_score(read(part.scale, batch)) for part in term.parts]
+
+    def take(self, rows: Array) -> "Chunk":
+        """Some of these rows."""
+
+        def pick(values: Any) -> Any:
+            return values if np.ndim(values) == 0 else values[..., rows]
+
+        taken = copy.copy(self)
+        taken.count = len(rows)
+        taken.weight, taken.offset, taken.tilt = pick(self.weight), pick(self.offset), pick(self.tilt)
+        taken._data = [None if data is None else data[rows] for data in self._data]
+        taken._scales = [pick(scale) for scale in self._scales]
+        return taken
 
     def scores(self, theta: Array) -> Array:
         return self.moves(theta[None])[0] + self.offset

@@ -9,12 +9,14 @@ A term on stored rows is the sum F(x) = Σ_i weight_i·loss(z_i) + tilt_i·z_i. 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array
+from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.program import Program
 from cvx_sa.losses.base import Loss
 from cvx_sa.rows.columns import Column
@@ -54,6 +56,30 @@ class Term:
 
     def theta(self, x: Array) -> Array:
         return self.coefficients @ x + self.shift
+
+    @cached_property
+    def columns(self) -> Array:
+        """The unknowns that the term depends on."""
+        return np.unique(self.coefficients.indices)
+
+    def pull_back(self, gradients: Matrix) -> Matrix:
+        """From gradients in θ, along the first axis, to gradients in x[columns]."""
+        return gradients if self._transposed is None else self._transposed @ gradients
+
+    @cached_property
+    def _transposed(self) -> sp.csc_array | None:
+        """None in the usual case, where θ is just those unknowns."""
+        matrix, count = self.coefficients, len(self.shift)
+        one_each = np.array_equal(matrix.indptr, np.arange(count + 1)) and np.all(matrix.data == 1)
+        if one_each and np.array_equal(matrix.indices, self.columns):
+            return None
+        places = np.searchsorted(self.columns, matrix.indices)
+        return sp.csc_array((matrix.data, places, matrix.indptr), (len(self.columns), count))
+
+    @cached_property
+    def detached(self) -> "Term":
+        """The term without its rows, light enough to send to a worker."""
+        return replace(self, rows=cast(Rows, None))
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,15 @@ class Curvature(NamedTuple):
     vector: Array
     sign: float
 
+    def take(self, rows: Array) -> "Curvature":
+        diagonal = None if self.diagonal is None else self.diagonal[:, rows]
+        return Curvature(diagonal, self.vector[:, rows], self.sign)
+
+    def bound(self, squared_moves: Array) -> Array:
+        """Each row's curvature along a move, without the products of different scores."""
+        diagonal = self.sign * self.vector**2 + (0.0 if self.diagonal is None else self.diagonal)
+        return np.einsum("kn,kn->n", np.abs(diagonal), squared_moves)
+
 
 class Loss(ABC):
     """Losses are frozen dataclasses, so that equal losses of one score can be merged."""
@@ -47,6 +56,10 @@ class Loss(ABC):
         """Worth overriding where the two share their work."""
         return self.value(z), self.slope(z)
 
+    def recession(self, move: Array) -> Array:
+        """The loss's rate of growth far along a move of the scores. This suits a homogeneous loss."""
+        return self.value(move)
+
 
 class SmoothLoss(Loss):
     """A loss with a continuous slope, which a quadratic summarises near a point."""
@@ -57,10 +70,16 @@ class SmoothLoss(Loss):
     positive_domain: bool = False
     #: Whether it grows exponentially to the right.
     explosive: bool = False
+    #: Whether it flattens out for ever without reaching its tangent, so that a minimiser may not exist.
+    asymptotic: bool = False
 
     @abstractmethod
     def curvature(self, z: Array) -> Any:
         """The second derivative, or a `Curvature` for several scores."""
+
+    def recession(self, move: Array) -> Array:
+        left, right = self.end_slopes
+        return np.where(move < 0, left, np.where(move > 0, right, 0.0)) * move
 
 
 class KinkedLoss(Loss):

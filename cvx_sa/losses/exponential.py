@@ -13,6 +13,7 @@ class Exponential(SmoothLoss):
     atoms = ("exp",)
     end_slopes = (0.0, np.inf)
     explosive = True
+    asymptotic = True
 
     def value(self, z: Array) -> Array:
         return np.exp(z)

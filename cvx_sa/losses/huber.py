@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 
 from cvx_sa.arrays import Array
-from cvx_sa.losses.base import Loss, SmoothLoss
+from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
 
 
 @dataclass(frozen=True)
@@ -34,3 +34,22 @@ class Huber(SmoothLoss):
 
     def curvature(self, z: Array) -> Array:
         return 2.0 * ((self.low <= z) & (z <= self.high))
+
+
+@dataclass(frozen=True)
+class SharpHuber(KinkedLoss):
+    """A Huber loss whose quadratic zone holds so few rows that it acts as a kink."""
+
+    huber: Huber
+
+    def value(self, z: Array) -> Array:
+        return self.huber.value(z)
+
+    def slope(self, z: Array) -> Array:
+        return self.huber.slope(z)
+
+    def distance(self, z: Array) -> Array:
+        return np.abs(z - np.clip(z, self.huber.low, self.huber.high))
+
+    def recession(self, move: Array) -> Array:
+        return self.huber.recession(move)

@@ -11,6 +11,7 @@ class LogSumExp(SmoothLoss):
     """log Σ_k exp(z_k). With a term's tilts it is the multinomial loss."""
 
     multiscore = True
+    asymptotic = True
 
     def value(self, z: Array) -> Array:
         return self.value_and_slope(z)[0]
@@ -28,3 +29,6 @@ class LogSumExp(SmoothLoss):
     def curvature(self, z: Array) -> Curvature:
         shares = self.slope(z)
         return Curvature(shares, shares, -1.0)
+
+    def recession(self, move: Array) -> Array:
+        return move.max(axis=0)

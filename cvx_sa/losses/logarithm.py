@@ -15,6 +15,7 @@ class NegativeLog(SmoothLoss):
     atoms = ("log",)
     end_slopes = (-np.inf, 0.0)
     positive_domain = True
+    asymptotic = True
 
     @classmethod
     def from_atom(cls, atom: Any) -> Loss | None:

@@ -12,6 +12,7 @@ class Logistic(SmoothLoss):
 
     atoms = ("logistic",)
     end_slopes = (0.0, 1.0)
+    asymptotic = True
 
     def value(self, z: Array) -> Array:
         return self.value_and_slope(z)[0]

@@ -15,7 +15,7 @@ class Norm(SmoothLoss, KinkedLoss):
     def value(self, z: Array) -> Array:
         return np.sqrt(np.einsum("kn,kn->n", z, z))
 
-    distance = value
+    distance = recession = value
 
     def slope(self, z: Array) -> Array:
         return z * self._inverse(z)

@@ -31,3 +31,6 @@ class Perspective(SmoothLoss):
         ratio = z[0] / z[1]
         root = np.sqrt(self.inner.curvature(ratio) / z[1])
         return Curvature(None, np.stack([root, -ratio * root]), 1.0)
+
+    def recession(self, move: Array) -> Array:
+        return np.where(move[1] == 0, self.inner.recession(move[0]), self.value(move))

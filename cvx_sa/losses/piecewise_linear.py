@@ -47,6 +47,9 @@ class Nonpositive(KinkedLoss):
         """Negative where the row is violated."""
         return -z
 
+    def recession(self, move: Array) -> Array:
+        return np.where(move > 0, np.inf, 0.0)
+
 
 @dataclass(frozen=True)
 class Maximum(KinkedLoss):

@@ -39,6 +39,7 @@ class FallingPower(SmoothLoss):
 
     end_slopes = (-np.inf, 0.0)
     positive_domain = True
+    asymptotic = True
 
     def value(self, z: Array) -> Array:
         return -np.sign(self.p) * z**self.p

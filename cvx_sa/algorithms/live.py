@@ -1,0 +1,74 @@
+"""The choice of live rows, by priority sampling.
+
+Each row draws the key u·distance, with u uniform and the distance from the kink measured in units of how
+far a step can move that row. The rows below a threshold τ go live, so a row does with probability
+min(1, τ / distance): surely if it is near, and otherwise as a weighted stand-in for its neighbours.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.arrays import Array, Matrix
+
+TIE = 1e-100  # the distance given to a row that is on its kink
+TIES_PER_PLACE = 16  # rows on the kink, or past their bound, do not use up places, up to this many each
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The rows with the smallest keys. Adding keeps the smallest of both."""
+
+    places: int
+    threshold: float
+    keys: Array
+    indices: Array
+    distances: Array
+    scores: Array  # rows last; carried along so that a row on its kink keeps the side that the fold saw
+
+    def __add__(self, other: "Candidates") -> "Candidates":
+        if other.threshold < self.threshold:
+            self = self._below(other.threshold)
+        else:
+            other = other._below(self.threshold)
+        joined = replace(
+            self,
+            keys=np.concatenate([self.keys, other.keys]),
+            indices=np.concatenate([self.indices, other.indices]),
+            distances=np.concatenate([self.distances, other.distances]),
+            scores=np.concatenate([self.scores, other.scores], axis=-1),
+        )
+        return joined.trimmed()
+
+    def trimmed(self) -> "Candidates":
+        if len(self.keys) <= self.places:
+            return self
+        room = self.places + min(int(np.count_nonzero(self.keys <= TIE)), TIES_PER_PLACE * self.places)
+        return self if len(self.keys) <= room else self._below(float(np.partition(self.keys, room)[room]))
+
+    @property
+    def chances(self) -> Array:
+        """The probability with which each row was kept."""
+        return np.minimum(1.0, max(self.threshold, 0.0) / np.maximum(self.distances, TIE))
+
+    def _below(self, threshold: float) -> "Candidates":
+        keep = np.flatnonzero(self.keys < threshold if threshold > 0 else self.keys <= threshold)
+        return Candidates(
+            self.places,
+            threshold,
+            self.keys[keep],
+            self.indices[keep],
+            self.distances[keep],
+            self.scores[..., keep],
+        )
+
+
+def merge_duplicates(matrix: Matrix, offset: Array) -> tuple[Array, Array]:
+    """The first of each set of equal rows, and each row's set. Equal rows have equal random projections."""
+    largest = abs(matrix).max(axis=0)
+    largest = np.append(largest.toarray().ravel() if sp.issparse(matrix) else largest, np.abs(offset).max())
+    directions = np.random.default_rng(0).uniform(1, 2, (2, len(largest))) / np.where(largest > 0, largest, 1)
+    real, imaginary = (matrix @ direction[:-1] + offset * direction[-1] for direction in directions)
+    _, first, group = np.unique(real + 1j * imaginary, return_index=True, return_inverse=True)
+    return first, group

@@ -1,0 +1,178 @@
+"""What a term adds to its tangent in a subproblem: a quadratic, or its live rows in exact form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.linalg import lapack, solve_triangular
+
+from cvx_sa.algorithms.builder import Builder, Row
+from cvx_sa.algorithms.live import merge_duplicates
+from cvx_sa.arrays import Array, Matrix, scale_rows
+from cvx_sa.ipm.program import Duals, Hinges
+from cvx_sa.losses.base import KinkedLoss
+from cvx_sa.losses.huber import SharpHuber
+from cvx_sa.losses.norm import Norm
+from cvx_sa.losses.piecewise_linear import Hinge, Maximum, Nonpositive
+
+#: From a subproblem's duals to the Lagrangian's derivative in the live rows' scores, beyond the tangent's.
+Inverse = Callable[[Duals], Array]
+
+
+@dataclass(frozen=True)
+class LiveRows:
+    loss: KinkedLoss
+    indices: Array
+    columns: Array
+    jacobians: list[Matrix]  # one for each score, over the columns
+    scores: Array  # at the centre
+    weight: Array  # each row's own, divided by its chance
+    stand_in: Array  # which rows had a chance below one
+    complete: bool  # whether every row of the term is live
+
+    def moves(self, step: Array) -> Array:
+        return np.reshape([jacobian @ step[self.columns] for jacobian in self.jacobians], self.scores.shape)
+
+    def stand_ins_cross(self, step: Array) -> bool:
+        """If none reaches its kink, their weights did not matter, and the subproblem is a lower bound."""
+        if not self.stand_in.any():
+            return False
+        beyond = self.scores + 1.1 * self.moves(step)
+        return bool(np.any((self.loss.slope(beyond) != self.loss.slope(self.scores)) & self.stand_in))
+
+
+def add_quadratic(builder: Builder, row: Row, columns: Array, hessian: Array, size: float) -> None:
+    """Adds ½ dxᵀ H dx, expected to be about `size`."""
+    if row.index is None:
+        builder.add_square(columns, hessian)
+        return
+    # ½‖R dx‖² <= γv  is  ‖(R dx, v − γ/2)‖ <= v + γ/2, which is well scaled when γ is near ‖R dx‖.
+    factor, _ = _square_root(hessian)
+    gamma, v = np.sqrt(size) or 1.0, builder.unknowns(1)
+    ends = np.zeros((len(factor) + 2, 1))
+    ends[:2] = 1
+    constant = np.concatenate([[gamma / 2, -gamma / 2], np.zeros(len(factor))])
+    builder.add_second_order([(v, ends), (columns, _below_zeros(factor))], constant, len(constant))
+    row.add(v, np.array([gamma]))
+
+
+def add_root(builder: Builder, row: Row, columns: Array, value: float, gradient: Array, hessian: Array) -> None:
+    """Adds √(F + gᵀdx + ½ dxᵀ H dx), written as ‖(R dx + c, rest)‖."""
+    factor, pivots = _square_root(hessian / 2)
+    c = solve_triangular(factor[:, pivots], gradient[pivots] / 2, trans="T") if len(pivots) else np.zeros(0)
+    if c @ c > value:  # a sampled H that is too small would take the quadratic below zero
+        stretch = np.sqrt(c @ c / value)
+        factor, c = factor * stretch, c / stretch
+    v = builder.unknowns(1)
+    constant = np.concatenate([[np.sqrt(value), np.sqrt(max(value - c @ c, 0.0))], c])
+    builder.add_second_order([(v, np.eye(len(constant), 1)), (columns, _below_zeros(factor))], constant, len(constant))
+    row.add(v, np.ones(1))
+
+
+def add_live_rows(builder: Builder, row: Row, live: LiveRows) -> Inverse:
+    """Adds Σ weight·(loss − its tangent at the centre) over the live rows."""
+    return _EXACT_FORMS[type(live.loss)](builder, row, live)
+
+
+def _hinges(builder: Builder, row: Row, live: LiveRows) -> Inverse:
+    # max(z, 0) less its tangent is max(−z, 0) on the positive side, so every hinge is off at the centre.
+    sign = np.where(live.scores > 0, -1.0, 1.0)
+    inverse = _add_merged(builder, row, live, scale_rows(live.jacobians[0], sign), sign * live.scores, live.weight)
+    return lambda duals: sign * inverse(duals)
+
+
+def _constraints(builder: Builder, row: Row, live: LiveRows) -> Inverse:
+    return _add_merged(builder, row, live, live.jacobians[0], live.scores, None)
+
+
+def _add_merged(
+    builder: Builder, row: Row, live: LiveRows, matrix: Matrix, offset: Array, weight: Array | None
+) -> Inverse:
+    """Equal rows become one, and share its dual."""
+    place, target = len(builder.hinges), None if weight is None else row.index
+    if len(np.unique(offset.astype(np.float32))) > 0.8 * len(offset):
+        builder.hinges.append(Hinges(matrix, live.columns, offset, weight, target))
+        return lambda duals: duals.hinges[place]
+    first, group = merge_duplicates(matrix, offset)
+    shares = np.ones(len(offset)) if weight is None else weight
+    totals = np.bincount(group, shares)
+    builder.hinges.append(
+        Hinges(matrix[first], live.columns, offset[first], None if weight is None else totals, target)
+    )
+    return lambda duals: (duals.hinges[place] / totals)[group] * shares
+
+
+def _maxima(builder: Builder, row: Row, live: LiveRows) -> Inverse:
+    own, identity = _own_unknowns(builder, row, live)
+    handles = [
+        builder.add_nonneg([(own, identity), (live.columns, -jacobian)], live.scores.max(axis=0) - score)
+        for jacobian, score in zip(live.jacobians, live.scores, strict=True)
+    ]
+    return _less_tangent(row, live, lambda duals: np.array([builder.nonneg_duals(duals.z, h) for h in handles]))
+
+
+def _norms(builder: Builder, row: Row, live: LiveRows) -> Inverse:
+    own, identity = _own_unknowns(builder, row, live)
+    count, size = len(own), len(live.jacobians) + 1
+    by_row = np.arange(size * count).reshape(size, count).T.ravel()
+    heads = sp.vstack([identity, sp.csr_array(((size - 1) * count, count))], format="csr")[by_row]
+    blocks = [sp.csr_array((count, len(live.columns))), *map(sp.csr_array, live.jacobians)]
+    constant = np.vstack([live.loss.value(live.scores), live.scores]).T.ravel()
+    tails = sp.vstack(blocks, format="csr")[by_row]
+    handle = builder.add_second_order([(own, heads), (live.columns, tails)], constant, size)
+    return _less_tangent(
+        row, live, lambda duals: -builder.second_order_duals(duals.z, handle).reshape(count, size).T[1:]
+    )
+
+
+def _sharp_huber(builder: Builder, row: Row, live: LiveRows) -> Inverse:
+    """huber(z) is the least v² + 2·high·max(z − v, 0) − 2·low·max(v − z, 0). Only for the objective."""
+    assert isinstance(live.loss, SharpHuber)
+    low, high = live.loss.huber.low, live.loss.huber.high
+    own, inner = builder.unknowns(len(live.weight)), np.clip(live.scores, low, high)
+    builder.add_square(own, sp.diags_array(2 * live.weight))
+    # In z − v the last two are a hinge and a linear function; less the tangent, they are as below.
+    above, outer = live.scores > high, live.scores - inner
+    sign, slope = np.where(above, -1.0, 1.0), 2 * live.weight * (np.where(above, high, low) - inner)
+    matrix = sp.hstack([sp.csr_array(live.jacobians[0]), -sp.eye_array(len(own))], format="csr")
+    columns, place = np.concatenate([live.columns, own]), len(builder.hinges)
+    row.add(columns, slope @ matrix)
+    builder.hinges.append(Hinges(scale_rows(matrix, sign), columns, sign * outer, 2 * (high - low) * live.weight))
+    return lambda duals: slope + sign * duals.hinges[place]
+
+
+def _own_unknowns(builder: Builder, row: Row, live: LiveRows) -> tuple[Array, Matrix]:
+    """One unknown a row, for the change in its loss."""
+    own = builder.unknowns(len(live.weight))
+    row.add(own, live.weight)
+    return own, sp.eye_array(len(own), format="csr")
+
+
+def _less_tangent(row: Row, live: LiveRows, derivative: Inverse) -> Inverse:
+    slopes = live.weight * live.loss.slope(live.scores)
+    row.add(live.columns, -sum(slope @ jacobian for slope, jacobian in zip(slopes, live.jacobians, strict=True)))
+    return lambda duals: derivative(duals) - slopes * (1.0 if row.index is None else duals.z[row.index])
+
+
+def _square_root(matrix: Array) -> tuple[Array, Array]:
+    """R of full row rank with RᵀR = matrix, and the columns in which it is upper triangular."""
+    scale = np.sqrt(np.maximum(np.diag(matrix), 0.0))
+    scale[scale == 0] = 1.0
+    factor, pivots, rank, _ = lapack.dpstrf(matrix / scale / scale[:, None])
+    root = np.empty((rank, len(matrix)))
+    root[:, pivots - 1] = np.triu(factor[:rank])
+    return root * scale, pivots[:rank] - 1
+
+
+def _below_zeros(matrix: Array) -> Array:
+    return np.vstack([np.zeros((2, matrix.shape[1])), matrix])
+
+
+_EXACT_FORMS = {
+    Hinge: _hinges,
+    Nonpositive: _constraints,
+    Maximum: _maxima,
+    Norm: _norms,
+    SharpHuber: _sharp_huber,
+}

@@ -1,0 +1,104 @@
+"""One step: the small part, with each term replaced by its exact tangent and a sampled remainder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.algorithms.builder import Builder
+from cvx_sa.algorithms.remainders import Inverse, LiveRows, add_live_rows, add_quadratic, add_root
+from cvx_sa.arrays import Array
+from cvx_sa.ipm import solver
+from cvx_sa.ipm.program import Duals, Program, Solution, Status
+from cvx_sa.losses.piecewise_linear import Nonpositive
+from cvx_sa.model import Term
+
+
+@dataclass(frozen=True)
+class Local:
+    """A term near the centre. The gradient and the Hessian are in θ, and of F even if the term is √F."""
+
+    term: Term
+    value: float
+    gradient: Array
+    magnitude: float
+    hessian: Array | None = None
+    live: LiveRows | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    status: Status
+    x: Array  # where it ends; a ray if the subproblem is unbounded
+    change: float  # in the subproblem's objective, from the centre
+    least_change: float  # its dual bound
+    duals: Duals  # of the small part
+    multipliers: dict[int, float]  # by the unknown that bounds a sum of terms
+    live_duals: list[Array | None]  # by term; see `Inverse`
+    solution: Solution
+
+
+def solve_subproblem(
+    small: Program,
+    centre: Array,
+    locals_: Sequence[Local],
+    tol: float,
+    gap: float | None = None,
+    warm: Step | None = None,
+    prices: Mapping[int, float] | None = None,
+) -> Step:
+    """With `prices` it ignores the objective, and minimises the sums' priced excess over their bounds."""
+    bounds = sorted({local.term.bound for local in locals_ if local.term.bound is not None})
+    builder = Builder(small, centre, len(bounds))
+    rows = dict(zip(bounds, builder.sums, strict=True))
+    for bound, row in rows.items():
+        row.constant -= centre[bound]
+        row.add(np.array([bound]), -np.ones(1))
+        if prices is not None:
+            excess = builder.unknowns(1)
+            builder.add_nonneg([(excess, np.ones((1, 1)))], np.zeros(1))
+            row.add(excess, -np.ones(1))
+            builder.objective.add(excess, np.array([prices[bound]]))
+
+    inverses: list[Inverse | None] = []
+    for local in locals_:
+        term, live = local.term, local.live
+        row = builder.objective if term.bound is None else rows[term.bound]
+        if prices is not None and row is builder.objective and not isinstance(term.loss, Nonpositive):
+            inverses.append(None)
+            continue
+        columns, gradient = term.columns, term.pull_back(local.gradient)
+        hessian = None if local.hessian is None else term.pull_back(term.pull_back(local.hessian).T)
+        if row is not builder.objective:
+            row.constant += np.sqrt(local.value) if term.root else local.value
+        if term.root:
+            assert hessian is not None
+            add_root(builder, row, columns, local.value, gradient, hessian)
+        else:
+            row.add(columns, gradient)
+            if hessian is not None:
+                add_quadratic(builder, row, columns, hessian, 1e-2 * local.magnitude)
+        inverses.append(add_live_rows(builder, row, live) if live is not None and len(live.indices) else None)
+
+    program = builder.program(with_objective=prices is None)
+    solution = solver.solve(program, tol=tol, gap=gap, warm=None if warm is None else warm.solution)
+    duals, size = solution.duals, small.size
+    return Step(
+        solution.status,
+        solution.x[:size] if solution.status == Status.UNBOUNDED else builder.point(solution.x),
+        solution.objective,
+        solution.dual_objective,
+        Duals(duals.z[builder.small_rows], duals.lower[:size], duals.upper[:size]),
+        {bound: float(duals.z[row.index]) for bound, row in rows.items()},
+        [None if inverse is None else inverse(duals) for inverse in inverses],
+        solution,
+    )
+
+
+def nearest_feasible(small: Program, x: Array, tol: float) -> Step:
+    """The projection of x on the small part's constraints."""
+    builder = Builder(small, x, 0)
+    builder.add_square(np.arange(small.size), sp.eye_array(small.size) if small.size > 500 else np.eye(small.size))
+    solution = solver.solve(builder.program(with_objective=False), tol=tol)
+    return Step(solution.status, builder.point(solution.x), 0.0, -np.inf, solution.duals, {}, [], solution)

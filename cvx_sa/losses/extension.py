@@ -1,0 +1,80 @@
+"""Losses made safe for rows that no sample has seen.
+
+Outside a trusted interval a loss is replaced by its Taylor quadratic. That is finite everywhere, convex
+and below the loss, so a solution with every score inside the interval solves the true problem.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+from cvx_sa.losses.base import Loss, SmoothLoss
+from cvx_sa.losses.perspective import Perspective
+
+FIRST_FLOOR = 1e-2  # of the typical score, for a loss with a domain
+FIRST_CEILING = 4.0  # for a loss that grows exponentially
+
+
+@dataclass(frozen=True)
+class Extended(SmoothLoss):
+    inner: SmoothLoss
+    low: float
+    high: float
+
+    def value(self, z: Array) -> Array:
+        return self.value_and_slope(z)[0]
+
+    def slope(self, z: Array) -> Array:
+        return self.value_and_slope(z)[1]
+
+    def value_and_slope(self, z: Array) -> tuple[Array, Array]:
+        if self.low <= z.min() and z.max() <= self.high:
+            return self.inner.value_and_slope(z)
+        inside = np.clip(z, self.low, self.high)
+        value, slope = self.inner.value_and_slope(inside)
+        bend = self.inner.curvature(inside) * (z - inside)
+        return value + (slope + bend / 2) * (z - inside), slope + bend
+
+    def curvature(self, z: Array) -> Array:
+        return self.inner.curvature(np.clip(z, self.low, self.high))
+
+    def recession(self, move: Array) -> Array:
+        return self.inner.recession(move)
+
+
+def needs_extension(loss: Loss) -> bool:
+    inner = loss.inner if isinstance(loss, Perspective) else loss
+    return isinstance(inner, SmoothLoss) and (inner.positive_domain or inner.explosive)
+
+
+def extended(loss: Loss, z: Array) -> SmoothLoss:
+    """The loss with a first trusted interval, given some rows' scores."""
+    if isinstance(loss, Perspective):
+        return Perspective(extended(loss.inner, z[0] / z[1]))
+    assert isinstance(loss, SmoothLoss)
+    low = FIRST_FLOOR * (float(np.median(np.abs(z))) or 1.0) if loss.positive_domain else -np.inf
+    return Extended(loss, low, FIRST_CEILING if loss.explosive else np.inf)
+
+
+def score_range(loss: Loss, z: Array) -> tuple[float, float]:
+    """The range of the arguments that an extended loss gets; empty for any other loss."""
+    if isinstance(loss, Perspective):
+        return score_range(loss.inner, z[0] / z[1])
+    return (z.min(), z.max()) if isinstance(loss, Extended) else (np.inf, -np.inf)
+
+
+def widened(loss: Loss, least: float, greatest: float) -> Loss:
+    """The loss with an interval that reaches towards these arguments; the same object if it holds them."""
+    if isinstance(loss, Perspective):
+        inner = widened(loss.inner, least, greatest)
+        assert isinstance(inner, SmoothLoss)
+        return loss if inner is loss.inner else Perspective(inner)
+    if not isinstance(loss, Extended):
+        return loss
+    if least < loss.low:
+        return replace(loss, low=loss.low / 100)
+    if greatest > loss.high:
+        # The exponential has, at high + log1p(excess), the slope that its extension has at the greatest.
+        return replace(loss, high=loss.high + np.log1p(greatest - loss.high) + 2)
+    return loss
