@@ -14,7 +14,9 @@ from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT
 from cvx_sa.ipm.point import Point
 
-BOUNDARY_FRACTION = 0.99
+CORRECTORS = 2
+MANY_ROWS = 500
+JOINED_MULTIPLIER = 30.0  # the path recovers faster from too large a guess than from too small a one
 
 
 class Direction(NamedTuple):
@@ -32,6 +34,7 @@ def start(form: Form) -> Point:
     s, z = unit * size, unit / size
     weights, r = form.q[form.n :].copy(), -form.b[form.soft_rows]
     for row, span, joined in form.joins:
+        z[row] = JOINED_MULTIPLIER / size[row]
         weights[span] = joined * z[row]
     first = form.soft_rows.start
     for rows in [form.kink_rows, *form.hinge_rows]:
@@ -40,7 +43,10 @@ def start(form: Form) -> Point:
             mu = np.mean(weights[span] * size[rows])
             width = mu / weights[span]
             smaller = width + 2 * width**2 / (np.sqrt(r[span] ** 2 + 4 * width**2) + np.abs(r[span]))
-            s[rows], s[form.t_rows][span] = smaller + np.maximum(-r[span], 0), smaller + np.maximum(r[span], 0)
+            s[rows], s[form.t_rows][span] = (
+                smaller + np.maximum(-r[span], 0),
+                smaller + np.maximum(r[span], 0),
+            )
             z[rows], z[form.t_rows][span] = mu / s[rows], mu / s[form.t_rows][span]
     x = np.concatenate([np.zeros(form.n), s[form.t_rows]])
     return Point(form, x, s, z, 1.0, s @ z / form.cones.degree if form.cones.degree else 1.0)
@@ -62,7 +68,9 @@ def advance(form: Form, kkt: KKT, point: Point) -> tuple[Point, float]:
         ux, uz, Huz = kkt.solve(-reduction * point.rx, target - reduction * point.rz)
         growth = (tau_target + z @ target - reduction * products - point.rx @ ux + point.rz @ uz) / stiffness
         ds = growth * vs - target - Huz
-        return Direction(ux + growth * vx, ds, uz + growth * vz, growth * tau, -tau_target / tau - growth * kappa)
+        return Direction(
+            ux + growth * vx, ds, uz + growth * vz, growth * tau, -tau_target / tau - growth * kappa
+        )
 
     def max_step(d: Direction) -> float:
         return min(cones.max_step(d.s, d.z), -1 / min(d.tau / tau, d.kappa / kappa, -1))
@@ -71,8 +79,21 @@ def advance(form: Form, kkt: KKT, point: Point) -> tuple[Point, float]:
     reach = max_step(d)
     sigma = (1 - reach) ** 3
     mu = sigma * point.mu
-    d = direction(1 - sigma, cones.target(mu, d.s, d.z), tau * kappa - mu + d.tau * d.kappa)
-    step = BOUNDARY_FRACTION * max_step(d)
+    target, tau_target = cones.target(mu, d.s, d.z), tau * kappa - mu + d.tau * d.kappa
+    d = direction(1 - sigma, target, tau_target)
+    reach, rows = max_step(d), cones.linear
+    # Among many rows a few always block the step. Gondzio's correctors pull those back towards μ.
+    for _ in range(CORRECTORS if cones.orthant.degree >= MANY_ROWS else 0):
+        if reach > 0.9:
+            break
+        aim = min(reach + 0.5, 1)
+        pairs = (s[rows] + aim * d.s[rows]) * (z[rows] + aim * d.z[rows])
+        target[rows] -= np.maximum(np.clip(pairs, mu / 3, 3 * mu) - pairs, -3 * mu) / z[rows]
+        corrected = direction(1 - sigma, target, tau_target)
+        if not (longer := max_step(corrected)) > 1.01 * reach:
+            break
+        d, reach = corrected, longer
+    step = (0.99 if cones.curved else 0.999) * reach
     while True:
         moved = s + step * d.s, z + step * d.z
         if not step > 1e-3 or cones.is_central(*moved, moved[0] @ moved[1] / max(cones.degree, 1)):

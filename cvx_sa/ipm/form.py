@@ -84,7 +84,9 @@ class Form:
             if hinges.weight is not None and hinges.row is not None:
                 row = np.arange(G.shape[0])[:, None] == self._joined_row(hinges.row)
                 addition = hinges.weight.sum() * spread[None]
-                G = abs(G) + (sp.csr_array(row) @ sp.csr_array(addition) if sp.issparse(G) else row * addition)
+                G = abs(G) + (
+                    sp.csr_array(row) @ sp.csr_array(addition) if sp.issparse(G) else row * addition
+                )
         proxies = [*spreads, np.sqrt(np.abs(curvature)), np.abs(self.program.q) + self.program.l1]
         return equilibrate(G, np.array(proxies), self.cones)
 
@@ -116,7 +118,9 @@ class Form:
         program, n, first = self.program, self.n, self.soft_rows.start
         curvature, slopes = P.diagonal() * columns**2, (np.abs(program.q) + program.l1) * columns
         newton = np.abs(program.q * columns)[curvature > 0] / curvature[curvature > 0]
-        violated = np.concatenate([np.abs(self.b[: self.cones.zero]), -self.b[self.cones.linear.start : first]])
+        violated = np.concatenate(
+            [np.abs(self.b[: self.cones.zero]), -self.b[self.cones.linear.start : first]]
+        )
         violated = violated[violated > 0]
         length = max(typical(self.b), violated.mean() if len(violated) else 0) or typical(newton) or 1.0
         self.b /= length
@@ -125,7 +129,9 @@ class Form:
 
         weights = np.zeros(self.t_rows.start - first)
         weights[: len(self.kinked)] = 2 * program.l1[self.kinked]
-        self.joins: list[tuple[int, slice, Array]] = []  # a row of G, some of t, and their weights in that row
+        self.joins: list[
+            tuple[int, slice, Array]
+        ] = []  # a row of G, some of t, and their weights in that row
         for hinges, rows, spread in zip(program.hinges, self.hinge_rows, spreads, strict=True):
             span = slice(rows.start - first, rows.stop - first)
             if hinges.weight is not None and hinges.row is None:

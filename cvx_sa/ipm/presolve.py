@@ -80,7 +80,9 @@ def fix_by_equalities(program: Program) -> Rewrite | None:
         program,
         lower=np.where(fixed, -np.inf, program.lower),
         upper=np.where(fixed, np.inf, program.upper),
-        G=sp.vstack([picks, program.G]) if sp.issparse(program.G) else np.vstack([picks.toarray(), program.G]),
+        G=sp.vstack([picks, program.G])
+        if sp.issparse(program.G)
+        else np.vstack([picks.toarray(), program.G]),
         h=np.concatenate([program.lower[fixed], program.h]),
         cones=replace(program.cones, zero=program.cones.zero + count),
         hinges=tuple(h if h.row is None else replace(h, row=h.row + count) for h in program.hinges),

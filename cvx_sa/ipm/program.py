@@ -29,6 +29,12 @@ class Status(StrEnum):
     FAILED = "solver_error"
 
 
+class Place:
+    """Where an unknown lies, from left to right. One that has no kink counts as above it."""
+
+    LOWER, BELOW, KINK, ABOVE, UPPER = range(5)
+
+
 @dataclass(frozen=True)
 class Cones:
     """The cones that the rows of G fall in, in the order of these fields."""
@@ -44,14 +50,18 @@ class Cones:
         """The number of rows in each cone, counting a zero or nonnegative row as one cone."""
         psd = [order * (order + 1) // 2 for order in self.psd]
         power = [len(exponents) + 1 for exponents in self.power]
-        return np.array([1] * (self.zero + self.nonneg) + [*self.soc, *psd] + [3] * self.exp + power, dtype=int)
+        return np.array(
+            [1] * (self.zero + self.nonneg) + [*self.soc, *psd] + [3] * self.exp + power, dtype=int
+        )
 
     def excess(self, s: Array, scales: Array) -> tuple[Array, Array]:
         """For each cone, a bound on the distance from s to it, and the largest of its rows' scales."""
         sizes = self.sizes()
         starts = np.cumsum(sizes) - sizes
         linear = self.zero + self.nonneg
-        excess = np.concatenate([np.abs(s[: self.zero]), -s[self.zero : linear], np.zeros(len(sizes) - linear)])
+        excess = np.concatenate(
+            [np.abs(s[: self.zero]), -s[self.zero : linear], np.zeros(len(sizes) - linear)]
+        )
         if self.soc:
             rows = slice(linear, linear + sum(self.soc))
             excess[linear : linear + len(self.soc)] = SecondOrder(self.soc).excess(s[rows])
@@ -61,11 +71,15 @@ class Cones:
             members = first + np.flatnonzero((kinds == kind) & (sizes[first:] == size))
             points = s[starts[members, None] + np.arange(size)]
             if kind == 0:
-                excess[members] = Semidefinite(self.psd[members[0] - first], len(members)).excess(points.ravel())
+                excess[members] = Semidefinite(self.psd[members[0] - first], len(members)).excess(
+                    points.ravel()
+                )
             elif kind == 1:
                 excess[members] = Exponential(len(members)).excess(points)
             else:
-                excess[members] = power_excess(points, np.array([self.power[k - len(sizes)] for k in members]))
+                excess[members] = power_excess(
+                    points, np.array([self.power[k - len(sizes)] for k in members])
+                )
         return excess, np.maximum.reduceat(scales, starts)
 
 
@@ -152,3 +166,4 @@ class Solution:
     dual_objective: float
     mu: float
     iterations: int
+    places: Array | None = None  # the Place of each unknown, for a warm start

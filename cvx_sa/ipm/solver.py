@@ -1,26 +1,22 @@
-"""The interior-point loop."""
+"""Solve a program: by its active set if a guess at that proves right, and otherwise from the interior."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Matrix
-from cvx_sa.ipm.embedding import advance, start
+from cvx_sa.ipm.active_set import places_of, solve_on_face
 from cvx_sa.ipm.form import Form
+from cvx_sa.ipm.kkt.base import require_memory
 from cvx_sa.ipm.kkt.dense import DenseKKT
 from cvx_sa.ipm.kkt.sparse import SparseKKT
-from cvx_sa.ipm.point import Point, norm
+from cvx_sa.ipm.path import Path, Watch
 from cvx_sa.ipm.presolve import presolve
 from cvx_sa.ipm.program import Program, Solution, Status
-from cvx_sa.ipm.stopping import Judge, Quality
 
-Watch = Callable[[float, float, float, float], bool | None]
-
-MAX_ITERATIONS = 200
-PATIENCE = 10
-CERTAIN = 1e-13
+GUESSING_ROUNDS = 20
+POLISHING_ROUNDS = 4
 
 
 def solve(
@@ -30,13 +26,23 @@ def solve(
     warm: Solution | None = None,
     watch: Watch | None = None,
 ) -> Solution:
+    """Reach a relative gap and relative residuals of `tol`, or a certificate.
+
+    `gap` is an absolute duality gap that replaces the relative one. `warm` is the solution of a similar
+    program, whose active set is tried first. `watch(objective, gap, residual, mu)` sees each interior
+    iterate, and stops the solve by returning true.
+    """
+    tol = max(tol, 1e-15)
     with np.errstate(all="ignore"):
-        regular, restore = presolve(program)
-        solution = _iterate(regular, _is_sparse(regular), max(tol, 1e-15), gap, watch)
-        x = solution.x[: program.size]
-        if solution.status not in (Status.INFEASIBLE, Status.UNBOUNDED):
-            x = np.clip(x, program.lower, program.upper)
-        return replace(solution, x=x, duals=restore(solution.duals))
+        if _has_faces(program) and (solution := _guess(program, tol, gap, warm)):
+            return solution
+        solution = _from_interior(program, tol, gap, watch)
+        if solution.status is Status.UNBOUNDED and program.violation(np.zeros(program.size)) > 0:
+            # A ray of descent proves nothing unless some point is feasible.
+            check = _from_interior(_constraints_only(program), tol, np.inf, None)
+            if check.status is Status.INFEASIBLE:
+                return replace(check, iterations=solution.iterations + check.iterations)
+        return solution
 
 
 def _entries(matrix: Matrix) -> int:
@@ -44,61 +50,59 @@ def _entries(matrix: Matrix) -> int:
 
 
 def _is_sparse(program: Program) -> bool:
+    """Whether dense matrices would hold mostly zeros. Raises if the better choice would not fit."""
     n, cones = program.size, program.cones
-    stored = sum(map(_entries, [program.P, program.G, *(hinges.matrix for hinges in program.hinges)]))
-    stored += sum(order**4 // 8 for order in cones.psd)
-    return (n + cones.zero) ** 2 + len(program.h) * n > 10 * stored + 20_000
+    dense = (n + cones.zero) ** 2 + len(program.h) * n
+    sparse = sum(map(_entries, [program.P, program.G, *(hinges.matrix for hinges in program.hinges)]))
+    sparse += sum(order**4 // 8 for order in cones.psd)
+    # Counted in copies: the data, its scaled form, the Newton matrix, its factors and their indices.
+    require_memory(min(5 * dense, 12 * sparse), f"factoring a Newton system with {n:,} unknowns")
+    return dense > 10 * sparse + 20_000
 
 
-def _iterate(program: Program, sparse: bool, tol: float, gap: float | None, watch: Watch | None) -> Solution:
-    form = Form(program, sparse)
-    kkt = SparseKKT(form) if sparse else DenseKKT(form)
-    judge, point = Judge(form, tol, gap), start(form)
-    records = dict.fromkeys([Status.OPTIMAL, Status.INFEASIBLE, Status.UNBOUNDED], (np.inf, point))
-    idle, stopped = 0, False
-    for iteration in range(MAX_ITERATIONS):
-        quality = judge.quality(point)
-        errors = quality.error, judge.infeasibility(point) / CERTAIN, judge.unboundedness(point) / CERTAIN
-        idle += 1
-        for status, error in zip(records, errors, strict=True):
-            if error < records[status][0]:
-                idle *= error > 0.9 * records[status][0]
-                records[status] = error, point
-        mu = point.mu / point.tau**2 * form.cost
-        stopped = bool(watch and watch(quality.objective, quality.gap, quality.residual, mu))
-        if stopped or min(errors) <= 1 or idle > PATIENCE or not point.mu > 0:
-            break
-        try:
-            new, shrink = advance(form, kkt, point)
-        except np.linalg.LinAlgError:
-            break
-        idle *= not (new.mu < 0.9 * point.mu and new.mu > 1e-16)
-        if not kkt.careful and quality.residual > 1e-3 * tol:
-            kkt.careful = norm(new.rx - shrink * point.rx) / new.tau > max(1e-2 * norm(new.rx) / new.tau, 1e-4 * tol)
-        point = new
-    error, best = records[Status.OPTIMAL]
-    status = Status.OPTIMAL if error <= 1 else Status.LIMIT if stopped else Status.INACCURATE
-    if error > 1:
-        for kind in Status.INFEASIBLE, Status.UNBOUNDED:
-            if records[kind][0] <= (1 if stopped else 1e-8 / CERTAIN):
-                return _certificate(form, kind, records[kind][1], iteration)
-    quality = judge.quality(best)
-    if status is Status.INACCURATE and not quality.residual < 1e-4:
-        status = Status.FAILED
-    return _answer(form, status, best, quality, iteration)
+def _has_faces(program: Program) -> bool:
+    polyhedral = program.cones.zero + program.cones.nonneg == len(program.h)
+    return (
+        polyhedral
+        and not program.hinges
+        and not _is_sparse(program)
+        and (program.lower <= program.upper).all()
+    )
 
 
-def _answer(form: Form, status: Status, point: Point, quality: Quality, iterations: int) -> Solution:
-    program = form.program
-    x = np.clip(form.primal(point.x / point.tau), program.lower, program.upper)
-    mu = point.mu / point.tau**2 * form.cost
-    duals = form.duals(point.z / point.tau)
-    return Solution(status, x, duals, program.objective(x), quality.dual_objective, mu, iterations)
+def _guess(program: Program, tol: float, gap: float | None, warm: Solution | None) -> Solution | None:
+    origin, curved = np.zeros(program.size), program.P.diagonal() > 0
+    rounds = GUESSING_ROUNDS if 2 * np.count_nonzero(curved) > program.size else POLISHING_ROUNDS
+    shape = program.size, len(program.h)
+    if warm is not None and warm.places is not None and (len(warm.places), len(warm.duals.z)) == shape:
+        return solve_on_face(program, tol, gap, warm.places, origin, warm.duals.z, rounds)
+    if rounds == GUESSING_ROUNDS:
+        return solve_on_face(
+            program, tol, gap, places_of(program, origin), origin, 0.0 * program.cones.sizes(), rounds
+        )
+    return None
 
 
-def _certificate(form: Form, status: Status, point: Point, iterations: int) -> Solution:
-    if status is Status.INFEASIBLE:
-        duals = form.duals(point.z / (-point.bz * form.cost))
-        return Solution(status, np.zeros(form.n), duals, np.inf, np.inf, 0.0, iterations)
-    ray = form.primal(point.x / (-point.qx * form.cost))
-    return Solution(status, ray, form.duals(0 * point.z), -np.inf, -np.inf, 0.0, iterations)
+def _from_interior(program: Program, tol: float, gap: float | None, watch: Watch | None) -> Solution:
+    regular, restore = presolve(program)
+    sparse, n = _is_sparse(regular), program.size
+    form = Form(regular, sparse)
+    path = Path(form, SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
+    found = path.follow(watch)
+    if found.places is None:
+        return replace(found, x=found.x[:n], duals=restore(found.duals))
+    x, places = np.clip(found.x[:n], program.lower, program.upper), found.places[:n]
+    if found.status is not Status.LIMIT and _has_faces(program):
+        z = restore(replace(found.duals, z=path.binding_multipliers())).z
+        polished = solve_on_face(program, tol, gap, places, x, z, POLISHING_ROUNDS)
+        if polished and (polished.status is Status.OPTIMAL or found.status is not Status.OPTIMAL):
+            return replace(polished, iterations=found.iterations)
+    return replace(found, x=x, duals=restore(found.duals), places=places)
+
+
+def _constraints_only(program: Program) -> Program:
+    hinges = tuple(
+        replace(block, weight=0 * block.weight) if block.weight is not None and block.row is None else block
+        for block in program.hinges
+    )
+    return replace(program, P=0 * program.P, q=0 * program.q, l1=0 * program.l1, hinges=hinges)

@@ -18,6 +18,7 @@ class Quality:
     allowed_gap: float
     residual: float
     error: float  # the worse of the gap and the residual, as a multiple of what is allowed
+    rank: tuple[float, float]  # lower is better, also when the allowed gap is out of reach
 
 
 class Judge:
@@ -35,19 +36,19 @@ class Judge:
         gap = max(abs(primal - dual), point.sz / tau**2, abs(point.z @ point.rz) / tau**2)
         primal, dual = primal + form.constant, dual + form.constant
         x_size, z_size = point.x_size, point.z_size
-        if self.gap is None:
-            terms = self.q_sizes @ np.abs(point.x) / tau + quadratic + abs(form.constant)
-            least = 1e-5 * terms + 1e-4 * min(max(x_size * z_size, 1e-4), 1)
-            allowed = self.tol * max(min(abs(primal), abs(dual)), least)
-        else:
-            allowed = self.gap / form.cost
+        terms = self.q_sizes @ np.abs(point.x) / tau + quadratic + abs(form.constant)
+        least = 1e-5 * terms + 1e-4 * min(max(x_size * z_size, 1e-4), 1)
+        relative = self.tol * max(min(abs(primal), abs(dual)), least)
+        allowed = relative if self.gap is None else self.gap / form.cost
         # The full scales cost a pass over A, so they wait until they could end the solve.
         row_sizes, column_sizes = self.b_sizes + floor(x_size), self.q_sizes + floor(z_size)
         residual = max(norm(point.rz / row_sizes), norm(point.rx / column_sizes)) / tau
-        if residual > self.tol and gap < 1e4 * allowed:
+        if residual > self.tol and gap < 1e4 * max(allowed, relative):
             residual = max(norm(point.rz / point.row_scales), norm(point.rx / point.column_scales))
         error = max(gap / max(allowed, 1e-300), residual / self.tol)
-        return Quality(primal * form.cost, dual * form.cost, gap * form.cost, allowed * form.cost, residual, error)
+        rank = max(max(gap / max(allowed, relative), residual / self.tol), 1), gap
+        values = primal * form.cost, dual * form.cost, gap * form.cost, allowed * form.cost
+        return Quality(*values, residual, error, rank)
 
     def infeasibility(self, point: Point) -> float:
         """z shows that no feasible x is shorter than the reciprocal of this, in the data's units."""

@@ -32,7 +32,11 @@ class KKT(ABC):
 
 
 def refine(
-    solve: Callable[[Array], Array], multiply: Callable[[Array], Array], rhs: Array, solution: Array, tol: float
+    solve: Callable[[Array], Array],
+    multiply: Callable[[Array], Array],
+    rhs: Array,
+    solution: Array,
+    tol: float,
 ) -> tuple[Array, float]:
     """Improve the solution of a regularised system, and give its relative residual.
 

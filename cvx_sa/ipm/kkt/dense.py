@@ -2,15 +2,15 @@
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack
 
 from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT, refine
+from cvx_sa.ipm.kkt.bordered import Bordered
 from cvx_sa.ipm.point import Point
 
 CHUNK_ENTRIES = 65_536  # a scaled chunk of rows stays in cache for its Gram product
-SHIFT = 1e-14  # relative to the diagonal; it grows if the factorisation fails
+SHIFT = 1e-14  # relative to the diagonal
 FLOOR = 1e-13
 
 
@@ -39,7 +39,7 @@ class DenseKKT(KKT):
     careful = False
 
     def __init__(self, form: Form) -> None:
-        self.form, self.shift = form, SHIFT
+        self.form = form
         cones = form.cones
         inequalities = np.arange(cones.linear.start, form.G_rows.stop)
         if len(inequalities) > max(form.n // 2, 40):
@@ -69,42 +69,13 @@ class DenseKKT(KKT):
         self.whitened = [cone.whiten(form.G[rows].T) for cone, rows in cones.curved]
         for whitened in self.whitened:
             M += whitened @ whitened.T
-        if len(self.kept):
-            self._factor_bordered(M)
-        else:
-            self._factor_definite(M)
-
-    def _factor_definite(self, M: Array) -> None:
-        diagonal = M.diagonal().copy()
-        while self.shift < 1e-3:
-            M.flat[:: len(M) + 1] = diagonal * (1 + self.shift) + FLOOR
-            self.factors, failed = lapack.dpotrf(M.T, lower=True, clean=False)
-            if not failed:
-                return
-            self.shift *= 30
-        raise np.linalg.LinAlgError("the Newton matrix is not positive definite")
-
-    def _factor_bordered(self, M: Array) -> None:
-        form, n = self.form, self.form.n
-        border, corner = form.G[self.kept], self.h[self.kept]
+        border, corner = form.G[self.kept], h[self.kept]
         for place, span, weights in self.joins:
-            z = np.zeros(len(self.d))
+            z = np.zeros(len(d))
             z[form.soft_rows][span] = weights * self.share1[span]
             border[place] += form.live_transposed(z)
             corner[place] += (weights * self.h1[span]) @ z[form.soft_rows][span]
-        diagonal = M.diagonal()
-        K = np.empty((n + len(corner), n + len(corner)))
-        K[:n, :n], K[n:, :n], K[:n, n:], K[n:, n:] = M, border, border.T, 0
-        schur = border**2 @ (1 / np.maximum(diagonal, 1))
-        corner += FLOOR * np.where(schur > 0, schur, 1)
-        K.flat[:: len(K) + 1] = np.concatenate([diagonal * (1 + self.shift) + FLOOR, -corner])
-        # Pivoting compares entries, so first bring the large diagonal ones down to 1.
-        self.balance = np.concatenate([np.maximum(diagonal, 1), np.where(schur > 0, schur, 1) + corner]) ** -0.5
-        K *= self.balance
-        K *= self.balance[:, None]
-        self.factors, self.pivots, failed = lapack.dgetrf(K.T, overwrite_a=True)
-        if failed:
-            raise np.linalg.LinAlgError("the Newton matrix is singular")
+        self.factors = Bordered(M, border, corner, SHIFT, FLOOR)
 
     def _eliminate(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
         form, n, curved = self.form, self.form.n, self.form.cones.curved
@@ -122,11 +93,7 @@ class DenseKKT(KKT):
         for place, span, weights in self.joins:
             bottom[place] += weights @ (self.share1 * r[soft] - self.h1 * pull + r2)[span]
 
-        if len(bottom):
-            both = lapack.dgetrs(self.factors, self.pivots, np.concatenate([top, bottom]) * self.balance)[0]
-            dx, kept = np.split(both * self.balance, [n])
-        else:
-            dx, kept = lapack.dpotrs(self.factors, top, lower=True)[0], bottom
+        dx, kept = self.factors.solve(top, bottom)
 
         dz = form.live(dx)
         e = dz[live] - r

@@ -67,7 +67,9 @@ class SparseKKT(KKT):
 
     def _multiply(self, v: Array) -> Array:
         dx, dz = v[: len(self.form.q)], v[len(self.form.q) :]
-        return np.concatenate([self.form.curvature(dx) + self.At @ dz, self.A @ dx - self.form.cones.hessian(dz)])
+        return np.concatenate(
+            [self.form.curvature(dx) + self.At @ dz, self.A @ dx - self.form.cones.hessian(dz)]
+        )
 
     def _refined(self, rhs: Array) -> tuple[Array, float]:
         scales = self.scales
