@@ -1,7 +1,6 @@
 """The interior-point loop: follow the central path to an optimum, a certificate or a stall."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -50,7 +49,7 @@ class Path:
             return False
         old = self.point
         try:
-            new, shrink = advance(self.form, self.kkt, old)
+            new, shrink = advance(self.kkt, old)
         except np.linalg.LinAlgError:
             return False
         if not (0 < new.mu < np.inf and np.isfinite(new.rx).all()):

@@ -8,6 +8,7 @@ import numpy as np
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.cones.base import Cone, block_pattern
 
+NEIGHBOURHOOD = 100
 NEWTON_STEPS = 6  # enough for full precision in the scalar equations of `shadow`
 
 
@@ -117,7 +118,7 @@ class Nonsymmetric(Cone):
     def is_central(self, s: Array, z: Array, mu: float) -> bool:
         s, z = s.reshape(-1, 3), z.reshape(-1, 3)
         # The shadows' product is 3/μ on the central path, and grows without bound towards the boundary.
-        return bool((mu * dot(self._descent(self.barrier(z)), self.shadow(s)) < 3 * 100).all())
+        return bool((mu * dot(self._descent(self.barrier(z)), self.shadow(s)) < 3 * NEIGHBOURHOOD).all())
 
     def pattern(self) -> tuple[Array, Array]:
         return block_pattern(len(self.sizes), 3)

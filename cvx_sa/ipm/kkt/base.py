@@ -17,6 +17,7 @@ from cvx_sa.ipm.point import Point
 
 REFINEMENTS = 20
 PATIENCE = 3
+ACCURACY = 1e-11
 
 
 class KKT(ABC):
@@ -32,37 +33,32 @@ class KKT(ABC):
 
 
 def refine(
-    solve: Callable[[Array], Array],
-    multiply: Callable[[Array], Array],
-    rhs: Array,
-    solution: Array,
-    tol: float,
+    solve: Callable[[Array], Array], multiply: Callable[[Array], Array], rhs: Array, solution: Array, scales: Array
 ) -> tuple[Array, float]:
-    """Improve the solution of a regularised system, and give its relative residual.
+    """Improve the solution of a regularised system, and give its error relative to each equation's scale.
 
     Each correction is made orthogonal to the earlier ones (the conjugate residual method), which removes
     in a few steps the small eigenvalues on which plain refinement stalls.
     """
-    size = np.linalg.norm(rhs) or 1.0
-    residual = rhs - multiply(solution)
+    residual = (rhs - multiply(solution)) / scales
     best, error, idle = solution, np.linalg.norm(residual), 0
     history: list[tuple[Array, Array]] = []
     for _ in range(REFINEMENTS):
-        if not error > tol * size or idle == PATIENCE:
+        if not error > ACCURACY or idle == PATIENCE:
             break
-        step = solve(residual)
-        image = multiply(step)
+        step = solve(residual * scales)
+        image = multiply(step) / scales
         for old_step, old_image in history:
             overlap = old_image @ image
             step, image = step - overlap * old_step, image - overlap * old_image
         norm = np.linalg.norm(image)
         history.append((step / norm, image / norm))
         solution = solution + (residual @ image) / norm**2 * step
-        residual = rhs - multiply(solution)
+        residual = (rhs - multiply(solution)) / scales
         idle += 1
         if (remaining := np.linalg.norm(residual)) < 0.9 * error:
             best, error, idle = solution, remaining, 0
-    return best, float(error / size)
+    return best, float(error) if error < np.inf else np.inf
 
 
 def require_memory(entries: float, what: str) -> None:

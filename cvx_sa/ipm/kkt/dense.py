@@ -51,6 +51,7 @@ class DenseKKT(KKT):
 
     def factor(self, point: Point) -> None:
         form, cones, n = self.form, self.form.cones, self.form.n
+        self.point = point
         self.h = h = np.concatenate([np.zeros(cones.linear.start), cones.orthant.ratio])
         self.h1, h2 = h[form.soft_rows], h[form.t_rows]
         self.d = d = h[: form.t_rows.start].copy()
@@ -128,5 +129,7 @@ class DenseKKT(KKT):
             return np.concatenate([form.curvature(dx[:n]) + form.live_transposed(dz), rows])
 
         rhs = np.concatenate([rx[:n], rz[self.kept]])
-        solution, _ = refine(correct, multiply, rhs, np.concatenate(first), 1e-6)
+        point = self.point
+        scales = np.concatenate([point.column_scales[:n], (point.row_scales + point.s)[self.kept]])
+        solution, _ = refine(correct, multiply, rhs, np.concatenate(first), scales)
         return solution[: cuts[0]], solution[cuts[0] : cuts[1]], solution[cuts[1] :]

@@ -14,8 +14,7 @@ from cvx_sa.ipm.point import Point
 
 SHIFT = 1e-8
 SHIFTS = 1e-14, 1e-5
-GOOD = 1e-8
-ACCURACY = 1e-11
+GOOD = 1e-8  # a larger error sends the shift looking for a better value
 
 
 class SparseKKT(KKT):
@@ -72,10 +71,7 @@ class SparseKKT(KKT):
         )
 
     def _refined(self, rhs: Array) -> tuple[Array, float]:
-        scales = self.scales
-        solve, multiply = lambda r: self._backsolve(r * scales), lambda v: self._multiply(v) / scales
-        solution, error = refine(solve, multiply, rhs / scales, self._backsolve(rhs), ACCURACY)
-        return solution, error if error < np.inf else np.inf
+        return refine(self._backsolve, self._multiply, rhs, self._backsolve(rhs), self.scales)
 
     def solve(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
         rhs = np.concatenate([rx, rz])
