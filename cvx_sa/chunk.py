@@ -95,6 +95,10 @@ class Chunk:
                 total[np.ix_(places, places)] += _square(matrix)
         return total
 
+    def jacobians(self) -> list[Matrix]:
+        """For each score, the matrix whose row i is the gradient in θ of row i's score."""
+        return [self.jacobian(np.outer(unit, np.ones(self.count))) for unit in np.eye(self.term.scores)]
+
     def _assemble(self, factors: Array, only: int | None) -> tuple[Matrix, Array]:
         """The Jacobian's columns for all scores or only one, and their places in θ."""
         blocks: list[tuple[Matrix, Array]] = []

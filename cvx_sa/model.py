@@ -57,6 +57,10 @@ class Term:
     def theta(self, x: Array) -> Array:
         return self.coefficients @ x + self.shift
 
+    def finish(self, total: float) -> float:
+        """The term's value, given the sum F."""
+        return float(np.sqrt(total)) if self.root else total
+
     @cached_property
     def columns(self) -> Array:
         """The unknowns that the term depends on."""

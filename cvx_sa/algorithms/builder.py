@@ -126,7 +126,9 @@ class Builder:
 
     def _sum_rows(self) -> list[tuple[list[Block], Array]]:
         everything = np.arange(self.size)
-        return [([(everything, -row.vector(self.size)[None])], np.array([-row.constant])) for row in self.sums]
+        return [
+            ([(everything, -row.vector(self.size)[None])], np.array([-row.constant])) for row in self.sums
+        ]
 
 
 def _assemble(pieces: list[tuple[Array, Array, Matrix]], shape: tuple[int, int]) -> Matrix:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -32,8 +32,9 @@ class Request:
     seed: tuple[int, ...] = (0,)
     sketch: Array | None = None  # directions in θ; the squared moves along them add up to a row's leverage
     curvature_rows: float = 0  # how many rows to draw for the curvature; ∞ for all
+    plain: bool = False  # ask for the Gram matrix of the data instead, as a kinked loss always gets
     live_rows: int = 0
-    step: Array | None = None  # a direction in θ along which to measure the largest move of a score
+    step: Array | None = None  # a direction in θ along which to measure the largest strain
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,11 @@ class Summary:
     gradient: Array
     magnitude: float  # Σ |a row's share|
     sensitivity: float  # by how much the value can change, for each unit of relative error in the scores
+    spread: float  # Σ z²
     hessian: Array | None = None
     live: Candidates | None = None
     excess: float = 0.0  # the worst violation of a row constraint
-    largest_move: float = 0.0
+    strain: float = 0.0
     least: float = np.inf  # the range of an extended loss's arguments
     greatest: float = -np.inf
 
@@ -57,10 +59,11 @@ class Summary:
             self.gradient + other.gradient,
             self.magnitude + other.magnitude,
             self.sensitivity + other.sensitivity,
+            self.spread + other.spread,
             _add(self.hessian, other.hessian),
             _add(self.live, other.live),
             max(self.excess, other.excess),
-            max(self.largest_move, other.largest_move),
+            max(self.strain, other.strain),
             min(self.least, other.least),
             max(self.greatest, other.greatest),
         )
@@ -72,6 +75,7 @@ class Summary:
             gradient=factor * self.gradient,
             magnitude=factor * self.magnitude,
             sensitivity=factor * self.sensitivity,
+            spread=factor * self.spread,
             hessian=None if self.hessian is None else factor * self.hessian,
         )
 
@@ -114,84 +118,83 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
     chunk, loss = Chunk(request.term, batch), request.term.loss
     z = chunk.scores(request.theta)
     values, slopes = chunk.losses(z)
-    gradient = chunk.adjoint(slopes)
-    size = _norm(z) + _norm(np.broadcast_to(chunk.offset, z.shape) if np.ndim(chunk.offset) == 0 else chunk.offset)
-    steepest = _norm(slopes) + (_norm(np.broadcast_to(chunk.weight, chunk.count)) if request.live_rows else 0)
+    spread = _norm(z, z.size)
+    size = spread + _norm(chunk.offset, z.size)
+    steepest = _norm(slopes, z.size) + (
+        _norm(chunk.weight, chunk.count) if isinstance(loss, KinkedLoss) else 0
+    )
     value = float(values.sum()) + 0 * size  # a NaN score must show even where the loss ignores it
-    summary = Summary(value, gradient, float(np.abs(values).sum()), steepest * size)
-
-    found: dict[str, Any] = dict(zip(("least", "greatest"), score_range(loss, z), strict=True))
-    if request.step is not None:
-        move = chunk.moves(request.step[None])[0]
-        found["largest_move"] = float(np.ptp(move, axis=0).max() if z.ndim == 2 else max(move.max(), -move.min()))
+    least, greatest = score_range(loss, z)
+    found: dict[str, Any] = {"least": least, "greatest": greatest}
     if isinstance(loss, Nonpositive):
         found["excess"] = max(float(z.max()), 0.0)
+    if request.step is not None and isinstance(loss, SmoothLoss):
+        found["strain"] = float(loss.strain(z, chunk.moves(request.step[None])[0]).max())
     if request.curvature_rows or request.live_rows:
-        rng = np.random.default_rng([*request.seed, start])
         moves = None if request.sketch is None else chunk.moves(request.sketch)
-        leverage = None if moves is None else np.einsum("r...,r...->...", moves, moves)
-        on_kink = ON_KINK * size / np.sqrt(z.size)
-        if request.curvature_rows:
-            found["hessian"] = _curvature(request, chunk, z, leverage, on_kink, total_rows, rng)
-        if request.live_rows:
-            found["live"] = _candidates(request, chunk, z, leverage, on_kink, start, rng)
-    return replace(summary, **found)
+        draw = _Draw(request, chunk, z, moves, ON_KINK * size / np.sqrt(z.size), [*request.seed, start])
+        found["hessian"] = draw.curvature(total_rows) if request.curvature_rows else None
+        found["live"] = draw.candidates(start) if request.live_rows else None
+    return Summary(
+        value, chunk.adjoint(slopes), float(np.abs(values).sum()), steepest * size, spread**2, **found
+    )
 
 
-def _curvature(
-    request: Request,
-    chunk: Chunk,
-    z: Array,
-    leverage: Array | None,
-    on_kink: float,
-    total_rows: int,
-    rng: np.random.Generator,
-) -> Array:
-    """The Hessian, unbiased, from rows drawn in proportion to their share of it."""
-    loss = request.term.loss
-    assert isinstance(loss, SmoothLoss)
-    weight = chunk.weight * (loss.distance(z) > on_kink) if isinstance(loss, KinkedLoss) else chunk.weight
-    curvature = loss.curvature(z)
-    if leverage is None or request.curvature_rows >= total_rows:
-        return chunk.gram(curvature, weight)
-    importance = weight * (curvature.bound(leverage) if z.ndim == 2 else curvature * leverage)
-    # Shares add up to the number of unknowns if the sketch is right. The second rate covers a stale sketch.
-    per_row = request.curvature_rows / total_rows
-    rate = max(request.curvature_rows / len(request.theta), per_row / (importance.mean() or 1.0))
-    chance = rate * importance
-    drawn = np.flatnonzero(rng.random(chunk.count, np.float32) < chance)
-    weight = np.broadcast_to(weight, chunk.count)[drawn] / np.minimum(chance[drawn], 1.0)
-    own = curvature.take(drawn) if isinstance(curvature, Curvature) else curvature[drawn]
-    return chunk.take(drawn).gram(own, weight)
+class _Draw:
+    """The random choices in one chunk, which are by leverage where there is a sketch."""
+
+    def __init__(self, request: Request, chunk: Chunk, z: Array, moves: Any, on_kink: float, seed: list[int]):
+        self.request, self.chunk, self.z, self.moves, self.on_kink = request, chunk, z, moves, on_kink
+        self.rng = np.random.default_rng(seed)
+
+    @cached_property
+    def leverage(self) -> Array:
+        flat = self.moves.reshape(-1, self.chunk.count)
+        return np.einsum("dn,dn->n", flat, flat)
+
+    def curvature(self, total_rows: int) -> Array:
+        """The Hessian, unbiased, from rows drawn in proportion to their share of it."""
+        request, chunk, z, loss = self.request, self.chunk, self.z, self.request.term.loss
+        if isinstance(loss, SmoothLoss) and not request.plain:
+            weight, curvature = chunk.weight, loss.curvature(z)
+            if isinstance(loss, KinkedLoss):
+                weight = weight * (loss.distance(z) > self.on_kink)
+        else:
+            weight = np.sign(chunk.weight)
+            curvature = Curvature(np.ones_like(z), np.zeros_like(z), 1.0) if z.ndim == 2 else np.ones_like(z)
+        if self.moves is None or request.curvature_rows >= total_rows:
+            return chunk.gram(curvature, weight)
+        shares = weight * (curvature.along(self.moves) if z.ndim == 2 else curvature * self.leverage)
+        # Shares add up to the number of unknowns if the sketch is right. The second rate covers a stale one.
+        rate = request.curvature_rows * max(1 / len(request.theta), 1 / (total_rows * shares.mean() or 1.0))
+        chances = rate * shares
+        drawn = np.flatnonzero(self.rng.random(chunk.count, np.float32) < chances)
+        weight = np.broadcast_to(weight, chunk.count)[drawn] / np.minimum(chances[drawn], 1.0)
+        return chunk.take(drawn).gram(curvature.take(drawn), weight)
+
+    def candidates(self, start: int) -> Candidates:
+        chunk, loss = self.chunk, self.request.term.loss
+        assert isinstance(loss, KinkedLoss)
+        distances = loss.distance(self.z)
+        tied = np.flatnonzero(distances <= self.on_kink)
+        tied = tied[distances[tied] >= 0]
+        if self.moves is not None:
+            distances /= np.sqrt(self.leverage + 1e-200)
+        distances[tied] = TIE
+        if np.ndim(chunk.weight):
+            distances[chunk.weight == 0] = np.inf
+        # Curvature already stands in for the far rows of a loss that is smooth there.
+        keys = distances if isinstance(loss, SmoothLoss) else distances * (1 - self.rng.random(chunk.count))
+        if isinstance(loss, Nonpositive):
+            keys = np.minimum(keys, distances)
+        indices = np.arange(start, start + chunk.count)
+        return Candidates(self.request.live_rows, np.inf, keys, indices, distances, self.z).trimmed()
 
 
-def _candidates(
-    request: Request,
-    chunk: Chunk,
-    z: Array,
-    leverage: Array | None,
-    on_kink: float,
-    start: int,
-    rng: np.random.Generator,
-) -> Candidates:
-    loss = request.term.loss
-    assert isinstance(loss, KinkedLoss)
-    distances = loss.distance(z)
-    tied = (distances <= on_kink) & (distances >= 0)
-    if leverage is not None:
-        distances = distances / np.sqrt(np.maximum(leverage.sum(axis=0) if z.ndim == 2 else leverage, 1e-200))
-    distances = np.where(tied, TIE, distances)
-    if np.ndim(chunk.weight) and not isinstance(loss, Nonpositive):
-        distances[chunk.weight == 0] = np.inf
-    # Curvature already stands in for the far rows of a loss that is smooth there.
-    keys = distances if isinstance(loss, SmoothLoss) else distances * (1 - rng.random(chunk.count))
-    if isinstance(loss, Nonpositive):
-        keys = np.minimum(keys, distances)
-    indices = np.arange(start, start + chunk.count)
-    return Candidates(request.live_rows, np.inf, keys, indices, distances, z).trimmed()
-
-
-def _norm(values: Array) -> float:
+def _norm(values: Any, count: int) -> float:
+    """Of an array, or of a number repeated `count` times."""
+    if np.ndim(values) == 0:
+        return float(abs(values) * np.sqrt(count))
     flat = values.ravel(order="K")
     return float(np.sqrt(flat @ flat))
 

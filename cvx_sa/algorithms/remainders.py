@@ -28,7 +28,7 @@ class LiveRows:
     jacobians: list[Matrix]  # one for each score, over the columns
     scores: Array  # at the centre
     weight: Array  # each row's own, divided by its chance
-    stand_in: Array  # which rows had a chance below one
+    chances: Array  # a row with a chance below one is a stand-in for others
     complete: bool  # whether every row of the term is live
 
     def moves(self, step: Array) -> Array:
@@ -36,10 +36,8 @@ class LiveRows:
 
     def stand_ins_cross(self, step: Array) -> bool:
         """If none reaches its kink, their weights did not matter, and the subproblem is a lower bound."""
-        if not self.stand_in.any():
-            return False
         beyond = self.scores + 1.1 * self.moves(step)
-        return bool(np.any((self.loss.slope(beyond) != self.loss.slope(self.scores)) & self.stand_in))
+        return bool(np.any((self.loss.slope(beyond) != self.loss.slope(self.scores)) & (self.chances < 1)))
 
 
 def add_quadratic(builder: Builder, row: Row, columns: Array, hessian: Array, size: float) -> None:
@@ -57,8 +55,10 @@ def add_quadratic(builder: Builder, row: Row, columns: Array, hessian: Array, si
     row.add(v, np.array([gamma]))
 
 
-def add_root(builder: Builder, row: Row, columns: Array, value: float, gradient: Array, hessian: Array) -> None:
-    """Adds √(F + gᵀdx + ½ dxᵀ H dx), written as ‖(R dx + c, rest)‖."""
+def add_root(
+    builder: Builder, row: Row, columns: Array, value: float, gradient: Array, hessian: Array
+) -> None:
+    """Adds √(F + gᵀdx + ½ dxᵀ H dx) − √F, with the first written as ‖(R dx + c, rest)‖."""
     factor, pivots = _square_root(hessian / 2)
     c = solve_triangular(factor[:, pivots], gradient[pivots] / 2, trans="T") if len(pivots) else np.zeros(0)
     if c @ c > value:  # a sampled H that is too small would take the quadratic below zero
@@ -66,8 +66,11 @@ def add_root(builder: Builder, row: Row, columns: Array, value: float, gradient:
         factor, c = factor * stretch, c / stretch
     v = builder.unknowns(1)
     constant = np.concatenate([[np.sqrt(value), np.sqrt(max(value - c @ c, 0.0))], c])
-    builder.add_second_order([(v, np.eye(len(constant), 1)), (columns, _below_zeros(factor))], constant, len(constant))
+    builder.add_second_order(
+        [(v, np.eye(len(constant), 1)), (columns, _below_zeros(factor))], constant, len(constant)
+    )
     row.add(v, np.ones(1))
+    row.constant -= np.sqrt(value)
 
 
 def add_live_rows(builder: Builder, row: Row, live: LiveRows) -> Inverse:
@@ -78,7 +81,9 @@ def add_live_rows(builder: Builder, row: Row, live: LiveRows) -> Inverse:
 def _hinges(builder: Builder, row: Row, live: LiveRows) -> Inverse:
     # max(z, 0) less its tangent is max(−z, 0) on the positive side, so every hinge is off at the centre.
     sign = np.where(live.scores > 0, -1.0, 1.0)
-    inverse = _add_merged(builder, row, live, scale_rows(live.jacobians[0], sign), sign * live.scores, live.weight)
+    inverse = _add_merged(
+        builder, row, live, scale_rows(live.jacobians[0], sign), sign * live.scores, live.weight
+    )
     return lambda duals: sign * inverse(duals)
 
 
@@ -109,7 +114,9 @@ def _maxima(builder: Builder, row: Row, live: LiveRows) -> Inverse:
         builder.add_nonneg([(own, identity), (live.columns, -jacobian)], live.scores.max(axis=0) - score)
         for jacobian, score in zip(live.jacobians, live.scores, strict=True)
     ]
-    return _less_tangent(row, live, lambda duals: np.array([builder.nonneg_duals(duals.z, h) for h in handles]))
+    return _less_tangent(
+        row, live, lambda duals: np.array([builder.nonneg_duals(duals.z, h) for h in handles])
+    )
 
 
 def _norms(builder: Builder, row: Row, live: LiveRows) -> Inverse:
@@ -138,7 +145,9 @@ def _sharp_huber(builder: Builder, row: Row, live: LiveRows) -> Inverse:
     matrix = sp.hstack([sp.csr_array(live.jacobians[0]), -sp.eye_array(len(own))], format="csr")
     columns, place = np.concatenate([live.columns, own]), len(builder.hinges)
     row.add(columns, slope @ matrix)
-    builder.hinges.append(Hinges(scale_rows(matrix, sign), columns, sign * outer, 2 * (high - low) * live.weight))
+    builder.hinges.append(
+        Hinges(scale_rows(matrix, sign), columns, sign * outer, 2 * (high - low) * live.weight)
+    )
     return lambda duals: slope + sign * duals.hinges[place]
 
 
@@ -151,7 +160,9 @@ def _own_unknowns(builder: Builder, row: Row, live: LiveRows) -> tuple[Array, Ma
 
 def _less_tangent(row: Row, live: LiveRows, derivative: Inverse) -> Inverse:
     slopes = live.weight * live.loss.slope(live.scores)
-    row.add(live.columns, -sum(slope @ jacobian for slope, jacobian in zip(slopes, live.jacobians, strict=True)))
+    row.add(
+        live.columns, -sum(slope @ jacobian for slope, jacobian in zip(slopes, live.jacobians, strict=True))
+    )
     return lambda duals: derivative(duals) - slopes * (1.0 if row.index is None else duals.z[row.index])
 
 

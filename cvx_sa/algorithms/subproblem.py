@@ -47,13 +47,17 @@ def solve_subproblem(
     gap: float | None = None,
     warm: Step | None = None,
     prices: Mapping[int, float] | None = None,
+    slacks: Mapping[int, float] | None = None,
 ) -> Step:
-    """With `prices` it ignores the objective, and minimises the sums' priced excess over their bounds."""
+    """With `prices` it ignores the objective, and minimises the sums' priced excess over their bounds.
+
+    `slacks` ease those bounds. Both are keyed by the unknown that bounds the sum.
+    """
     bounds = sorted({local.term.bound for local in locals_ if local.term.bound is not None})
     builder = Builder(small, centre, len(bounds))
     rows = dict(zip(bounds, builder.sums, strict=True))
     for bound, row in rows.items():
-        row.constant -= centre[bound]
+        row.constant -= centre[bound] + (slacks[bound] if slacks else 0.0)
         row.add(np.array([bound]), -np.ones(1))
         if prices is not None:
             excess = builder.unknowns(1)
@@ -71,7 +75,7 @@ def solve_subproblem(
         columns, gradient = term.columns, term.pull_back(local.gradient)
         hessian = None if local.hessian is None else term.pull_back(term.pull_back(local.hessian).T)
         if row is not builder.objective:
-            row.constant += np.sqrt(local.value) if term.root else local.value
+            row.constant += term.finish(local.value)
         if term.root:
             assert hessian is not None
             add_root(builder, row, columns, local.value, gradient, hessian)
@@ -99,6 +103,8 @@ def solve_subproblem(
 def nearest_feasible(small: Program, x: Array, tol: float) -> Step:
     """The projection of x on the small part's constraints."""
     builder = Builder(small, x, 0)
-    builder.add_square(np.arange(small.size), sp.eye_array(small.size) if small.size > 500 else np.eye(small.size))
+    builder.add_square(
+        np.arange(small.size), sp.eye_array(small.size) if small.size > 500 else np.eye(small.size)
+    )
     solution = solver.solve(builder.program(with_objective=False), tol=tol)
     return Step(solution.status, builder.point(solution.x), 0.0, -np.inf, solution.duals, {}, [], solution)

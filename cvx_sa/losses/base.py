@@ -22,10 +22,12 @@ class Curvature(NamedTuple):
         diagonal = None if self.diagonal is None else self.diagonal[:, rows]
         return Curvature(diagonal, self.vector[:, rows], self.sign)
 
-    def bound(self, squared_moves: Array) -> Array:
-        """Each row's curvature along a move, without the products of different scores."""
-        diagonal = self.sign * self.vector**2 + (0.0 if self.diagonal is None else self.diagonal)
-        return np.einsum("kn,kn->n", np.abs(diagonal), squared_moves)
+    def along(self, moves: Array) -> Array:
+        """Each row's curvature along moves of shape (directions, scores, rows), summed over directions."""
+        total = self.sign * (np.einsum("dkn,kn->dn", moves, self.vector) ** 2).sum(axis=0)
+        if self.diagonal is not None:
+            total += np.einsum("kn,kn->n", np.einsum("dkn,dkn->kn", moves, moves), self.diagonal)
+        return np.abs(total)
 
 
 class Loss(ABC):
@@ -80,6 +82,10 @@ class SmoothLoss(Loss):
     def recession(self, move: Array) -> Array:
         left, right = self.end_slopes
         return np.where(move < 0, left, np.where(move > 0, right, 0.0)) * move
+
+    def strain(self, z: Array, move: Array) -> Array:
+        """For an asymptotic loss, about the logarithm of the factor by which a move changes the curvature."""
+        return np.abs(move / z if self.positive_domain else move)
 
 
 class KinkedLoss(Loss):

@@ -42,6 +42,9 @@ class Extended(SmoothLoss):
     def recession(self, move: Array) -> Array:
         return self.inner.recession(move)
 
+    def strain(self, z: Array, move: Array) -> Array:
+        return self.inner.strain(z, move)
+
 
 def needs_extension(loss: Loss) -> bool:
     inner = loss.inner if isinstance(loss, Perspective) else loss

@@ -32,3 +32,6 @@ class LogSumExp(SmoothLoss):
 
     def recession(self, move: Array) -> Array:
         return move.max(axis=0)
+
+    def strain(self, z: Array, move: Array) -> Array:
+        return np.ptp(move, axis=0)

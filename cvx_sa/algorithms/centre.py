@@ -1,0 +1,118 @@
+"""A point with its terms folded: its objective, its violations and their scales."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from cvx_sa.algorithms.fold import Request, Summary
+from cvx_sa.algorithms.remainders import LiveRows
+from cvx_sa.arrays import Array
+from cvx_sa.ipm.program import Program
+
+ROUNDING = 32 * np.finfo(float).eps
+CANCELLATION = 1e-3  # an objective counts as no smaller than this share of the parts that add up to it
+
+
+@dataclass(frozen=True)
+class Prices:
+    """The weights of a merit function: an exact penalty, when they exceed the multipliers."""
+
+    objective: float = 1.0
+    sums: Mapping[int, float] = field(default_factory=dict)  # by bounding unknown
+    rows: Mapping[int, float] = field(default_factory=dict)  # by the position of a row constraint's term
+
+    def raised_to(self, other: "Prices", factor: float) -> "Prices":
+        def larger(old: Mapping[int, float], new: Mapping[int, float]) -> dict[int, float]:
+            return {key: max(old.get(key, 0.0) / 4, factor * price) for key, price in new.items()}
+
+        return Prices(other.objective, larger(self.sums, other.sums), larger(self.rows, other.rows))
+
+
+@dataclass(frozen=True)
+class Centre:
+    small: Program
+    x: Array
+    requests: list[Request]
+    summaries: list[Summary]
+    live: dict[int, LiveRows] = field(default_factory=dict)  # gathered when first needed
+
+    @cached_property
+    def values(self) -> list[float]:
+        return [request.term.finish(summary.value) for request, summary in self._pairs]
+
+    @cached_property
+    def objective(self) -> float:
+        return self.small.objective(self.x) + self._total(None, self.values)
+
+    @cached_property
+    def magnitude(self) -> float:
+        small, x = self.small, self.x
+        own = x @ (small.P @ x) / 2 + np.abs(small.q) @ np.abs(x) + small.l1 @ np.abs(x - small.kink)
+        return float(own) + self._total(None, self._magnitudes)
+
+    @property
+    def size(self) -> float:
+        """What the gap is relative to."""
+        return max(abs(self.objective), CANCELLATION * self.magnitude)
+
+    @cached_property
+    def rounding(self) -> float:
+        """How far rounding can move the objective."""
+        return ROUNDING * (self.magnitude + self._total(None, self._sensitivities))
+
+    @cached_property
+    def excesses(self) -> dict[int, float]:
+        """How far each sum of terms lies above its bound."""
+        return {bound: max(self._total(bound, self.values) - self.x[bound], 0.0) for bound in self._bounds}
+
+    @cached_property
+    def scales(self) -> dict[int, float]:
+        """What each excess is relative to."""
+        return {
+            bound: self._total(bound, self._magnitudes) + 1e-5 * self._total(bound, self._sensitivities)
+            + abs(self.x[bound]) or 1.0
+            for bound in self._bounds
+        }  # fmt: skip
+
+    @property
+    def finite(self) -> bool:
+        return all(np.isfinite(summary.value + summary.gradient.sum()) for summary in self.summaries)
+
+    def penalty(self, prices: Prices) -> float:
+        sums = sum(price * self.excesses[bound] for bound, price in prices.sums.items())
+        return sums + sum(price * self.summaries[k].excess for k, price in prices.rows.items())
+
+    def merit(self, prices: Prices) -> float:
+        return prices.objective * self.objective + self.penalty(prices) if self.finite else np.inf
+
+    def merit_rounding(self, prices: Prices) -> float:
+        sums = sum(price * self.scales[bound] for bound, price in prices.sums.items())
+        return prices.objective * self.rounding + ROUNDING * sums
+
+    @property
+    def _pairs(self) -> list[tuple[Request, Summary]]:
+        return list(zip(self.requests, self.summaries, strict=True))
+
+    @cached_property
+    def _bounds(self) -> list[int]:
+        return sorted({request.term.bound for request in self.requests if request.term.bound is not None})
+
+    @cached_property
+    def _magnitudes(self) -> list[float]:
+        return [request.term.finish(summary.magnitude) for request, summary in self._pairs]
+
+    @cached_property
+    def _sensitivities(self) -> list[float]:
+        return [
+            summary.sensitivity / (np.sqrt(summary.value) or 1.0)
+            if request.term.root
+            else summary.sensitivity
+            for request, summary in self._pairs
+        ]
+
+    def _total(self, bound: int | None, numbers: list[float]) -> float:
+        return sum(
+            n for request, n in zip(self.requests, numbers, strict=True) if request.term.bound == bound
+        )

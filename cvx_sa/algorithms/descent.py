@@ -1,0 +1,207 @@
+"""Steps on one stage's rows: propose by a subproblem, accept by the true merit, and adapt."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvx_sa.algorithms.centre import Centre, Prices
+from cvx_sa.algorithms.estimator import Estimator
+from cvx_sa.algorithms.rays import is_unbounded_along
+from cvx_sa.algorithms.remainders import LiveRows
+from cvx_sa.algorithms.subproblem import Step, solve_subproblem
+from cvx_sa.ipm.program import Status
+from cvx_sa.losses.huber import Huber, SharpHuber
+
+SUFFICIENT = 1e-4  # of the predicted decrease
+FAR = 1e-2  # a decrease, relative to the objective, after which the curvature is drawn again
+SLOW = 0.05  # a ratio of successive decreases at which sampling more pays
+MAX_ATTEMPTS = 25
+
+
+@dataclass(frozen=True)
+class Proposal:
+    centre: Centre
+    live: dict[int, LiveRows]
+    step: Step
+    prices: Prices  # the multipliers
+    decrease: float  # the most by which the subproblem lets the merit fall
+    sound: bool  # the decrease owes nothing to damping, stand-in rows or an inexact solve
+
+    @property
+    def restoring(self) -> bool:
+        """Whether it only reduces violations, because the subproblem proper had no feasible point."""
+        return self.prices.objective == 0
+
+
+class Descent:
+    def __init__(self, estimator: Estimator, tol: float):
+        self.estimator, self.tol = estimator, tol
+        self.last: Proposal | None = None
+        self.warm: Step | None = None
+        self._damping = 0.0
+        self._penalties = Prices()
+        self._steps = self._rays = self._backtracks = 0
+
+    def propose(self, centre: Centre, gap: float | None) -> Proposal:
+        """A step whose subproblem is solved to this gap, or else the proof that the stage has no solution."""
+        for _ in range(MAX_ATTEMPTS):
+            proposal = self._solve(centre, gap)
+            status = proposal.step.status
+            if status in (Status.INFEASIBLE, Status.FAILED) and centre.excesses:
+                proposal = self._restore(centre, gap)
+                status = proposal.step.status
+            if status not in (Status.UNBOUNDED, Status.FAILED):
+                break
+            self._rays += 1
+            if self.is_conclusive(proposal):
+                break
+            if status == Status.UNBOUNDED and self._confirms_ray(centre, proposal.step):
+                break
+            self._damping = max(10 * self._damping, 1.0)
+        else:
+            return replace(proposal, step=replace(proposal.step, status=Status.FAILED))
+        return proposal
+
+    def advance(self, proposal: Proposal, refresh: bool) -> Centre | None:
+        """The next centre, which is the same point with better samples if the step fails. None at a dead end."""
+        estimator, centre, last = self.estimator, proposal.centre, self.last
+        if last is not None and last.restoring != proposal.restoring:
+            last, self._penalties = None, Prices()
+        prices = self._penalties = self._penalties.raised_to(proposal.prices, 2.0)
+        if proposal.restoring:
+            prices = replace(prices, sums=self._restoration_prices(centre))
+        predicted = max(centre.penalty(prices) - proposal.step.change, 0.0)
+        slow = last is not None and proposal.decrease > SLOW * last.decrease
+        self.last, self._steps = proposal, self._steps + 1
+        self._adapt(proposal, slow)
+        refresh = refresh or slow or predicted > FAR * centre.magnitude or self._backtracks > 0
+
+        allowed = centre.merit(prices) + centre.merit_rounding(prices)
+        sampled_kinks = not all(live.complete for live in centre.live.values())
+        smooth = any(tracker.smooth for tracker in estimator.trackers)
+        length = 1.0
+        for attempt in range(1, MAX_ATTEMPTS):
+            x = proposal.step.x if length == 1 else centre.x + length * (proposal.step.x - centre.x)
+            trial = estimator.evaluate(x, refresh, centre)
+            rise = trial.merit(prices) - allowed
+            if rise <= -SUFFICIENT * length * predicted or predicted <= centre.merit_rounding(prices) > rise:
+                self._relax(length, proposal)
+                return estimator.accept(trial, centre)
+            if attempt == 1 and self._pin_violated(centre, trial):
+                return centre
+            if attempt == 1 and sampled_kinks:
+                self._sample_more_kinks(proposal)
+            if sampled_kinks and attempt >= (4 if smooth else 2):
+                self._damping = max(self._damping, 1.0)
+                return estimator.restart(centre.x)
+            # The minimiser of the parabola through what is known, shrinking faster after each failure.
+            parabola = length * predicted / (rise + 2 * length * predicted) if predicted else 0.0
+            length *= float(np.clip(parabola, 0.1**attempt if np.isfinite(rise) else 0.3, 0.5))
+            refresh = True
+            if length < 1e-30:
+                break
+        return None
+
+    def is_conclusive(self, proposal: Proposal) -> bool:
+        """Whether the subproblem was the stage's problem itself."""
+        complete = all(live.complete for live in proposal.live.values())
+        return complete and all(tracker.bounds_below for tracker in self.estimator.trackers)
+
+    def _solve(
+        self, centre: Centre, gap: float | None, restoring: bool = False, slack: float = 0.0
+    ) -> Proposal:
+        locals_ = self.estimator.locals(centre, self._damping)
+        prices = self._restoration_prices(centre) if restoring else None
+        slacks = {bound: slack * scale for bound, scale in centre.scales.items()}
+        accuracy = min(0.1 * self.tol, 1e-9) if self.estimator.stage.final else 1e-6
+        step = solve_subproblem(centre.small, centre.x, locals_, accuracy, gap, self.warm, prices, slacks)
+        if step.status == Status.INACCURATE:
+            again = solve_subproblem(
+                centre.small, centre.x, locals_, 10 * accuracy, gap and 25 * gap, None, prices, slacks
+            )
+            step = again if again.status == Status.OPTIMAL else step
+        rows = {}
+        for k, (tracker, duals) in enumerate(zip(self.estimator.trackers, step.live_duals, strict=True)):
+            if tracker.constraint and duals is not None and step.status != Status.UNBOUNDED:
+                rows[k] = float(duals.sum())
+                tracker.pinned = np.union1d(
+                    tracker.pinned, centre.live[k].indices[duals > 1e-4 * duals.max()]
+                )
+        multipliers = Prices(0.0 if restoring else 1.0, prices or step.multipliers, rows)
+        if step.status not in (Status.OPTIMAL, Status.INACCURATE):
+            return Proposal(centre, dict(centre.live), step, multipliers, np.inf, False)
+        self.warm = step
+        crossed = any(live.stand_ins_cross(step.x - centre.x) for live in centre.live.values())
+        decrease = max(centre.penalty(multipliers) - step.least_change, 0.0)
+        return Proposal(
+            centre,
+            dict(centre.live),
+            step,
+            multipliers,
+            decrease,
+            step.status == Status.OPTIMAL and not (crossed or self._damping),
+        )
+
+    def _restore(self, centre: Centre, gap: float | None) -> Proposal:
+        """Constraints that can only just be met are eased within the tolerance; others are approached."""
+        worst = max(excess / centre.scales[bound] for bound, excess in centre.excesses.items())
+        if worst < self.tol:
+            eased = self._solve(centre, gap, slack=max(worst, self.tol / 2))
+            if eased.step.status not in (Status.INFEASIBLE, Status.FAILED):
+                return eased
+        return self._solve(centre, max(1e-8 * worst, 1e-3 * self.tol), restoring=True)
+
+    def _restoration_prices(self, centre: Centre) -> dict[int, float]:
+        if self.last is not None and self.last.restoring:
+            return dict(self.last.prices.sums)
+        return {bound: 1 / scale for bound, scale in centre.scales.items()}
+
+    def _confirms_ray(self, centre: Centre, step: Step) -> bool:
+        """A first ray is most often the sample's fault, and damping answers it without a pass."""
+        if self._rays == 1 and not any(tracker.constraint for tracker in self.estimator.trackers):
+            return False
+        unbounded = is_unbounded_along(self.estimator, centre, step.x)
+        centre.live.clear()
+        return unbounded
+
+    def _adapt(self, proposal: Proposal, slow: bool) -> None:
+        """Slow progress on all rows doubles the samples, so the worst case is the exact method."""
+        for tracker in self.estimator.trackers if self.estimator.stage.final and slow else ():
+            near = proposal.decrease < FAR * proposal.centre.magnitude
+            if self._steps > 3 if tracker.kinked else near:
+                tracker.effort *= 2
+
+    def _relax(self, length: float, proposal: Proposal) -> None:
+        self._backtracks = 0 if length == 1 else self._backtracks + 1
+        if length < 0.1:
+            self._damping = max(10 * self._damping, 0.1)
+        elif length == 1:
+            worthwhile = self._damping > 1e-3 and proposal.decrease > 1e-4 * proposal.centre.magnitude
+            self._damping = self._damping / 10 if worthwhile else 0.0
+
+    def _pin_violated(self, centre: Centre, trial: Centre) -> bool:
+        """Makes live the row constraints that a failed step broke unseen. False if there are none."""
+        added = False
+        for k, (tracker, summary) in enumerate(zip(self.estimator.trackers, trial.summaries, strict=True)):
+            if tracker.constraint and summary.live is not None:
+                unseen = np.setdiff1d(summary.live.indices[summary.live.scores > 0], centre.live[k].indices)
+                if len(unseen):
+                    tracker.pinned, added = np.union1d(tracker.pinned, unseen), True
+                    del centre.live[k]
+        return added
+
+    def _sample_more_kinks(self, proposal: Proposal) -> None:
+        for tracker in self.estimator.trackers:
+            if tracker.kinked and not tracker.constraint:
+                tracker.effort *= 2
+                tracker.missed = tracker.term.coefficients @ (proposal.step.x - proposal.centre.x)
+
+    def sharpen(self) -> bool:
+        """Treats as kinked each Huber loss of the objective. False if there is none."""
+        changed = False
+        for tracker in self.estimator.trackers:
+            loss = tracker.term.loss
+            if isinstance(loss, Huber) and np.isfinite(loss.high - loss.low) and tracker.term.bound is None:
+                tracker.use_loss(SharpHuber(loss))
+                tracker.metric, tracker.effort, self._damping, changed = None, 1.0, 0.0, True
+        return changed

@@ -1,0 +1,161 @@
+"""The sampling side of a solve: passes over a stage's rows, and the local models made from them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from cvx_sa.algorithms.centre import Centre
+from cvx_sa.algorithms.fold import Request, Summary, fold
+from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.remainders import LiveRows
+from cvx_sa.algorithms.stages import Stage, all_rows, tables
+from cvx_sa.algorithms.subproblem import Local
+from cvx_sa.algorithms.tracker import Tracker
+from cvx_sa.arrays import Array
+from cvx_sa.chunk import Chunk
+from cvx_sa.losses.extension import extended, needs_extension, widened
+from cvx_sa.model import Model
+from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.tables import require_finite
+from cvx_sa.rows.threads import Workers
+
+
+class BudgetEnded(Exception):
+    pass
+
+
+class Estimator:
+    def __init__(self, model: Model, monitor: Monitor, workers: Workers):
+        self.model, self.monitor, self.workers = model, monitor, workers
+        self.rng = np.random.default_rng(monitor.options.seed)
+        self.trackers = [Tracker(term, term) for term in model.terms]
+        self.stage = all_rows(model.terms)
+        self._tables = tables(model.terms)
+        self._known_finite = False
+
+    def begin(self, stage: Stage, x: Array) -> None:
+        self.stage = stage
+        for tracker in self.trackers:
+            tracker.begin_stage()
+            if needs_extension(tracker.term.loss) and tracker.term.loss is tracker.original.loss:
+                rows = self.rows(tracker)
+                scores = Chunk(tracker.term, rows.slice(0, 1000)).scores(tracker.term.theta(x))
+                tracker.use_loss(extended(tracker.term.loss, np.nan_to_num(scores)))
+
+    def rows(self, tracker: Tracker) -> Rows:
+        return self.stage.samples[cast(Rows, tracker.term.rows)]
+
+    def factor(self, tracker: Tracker) -> float:
+        return cast(Rows, tracker.term.rows).count / self.rows(tracker).count
+
+    def evaluate(self, x: Array, refresh: bool = False, before: Centre | None = None) -> Centre:
+        """Folds the stage's rows at x. `refresh` draws new curvature."""
+        step = None if before is None else x - before.x
+        requests = [
+            tracker.request(
+                x, step, self.rows(tracker).count, refresh and (tracker.smooth or step is None), self.rng
+            )
+            for tracker in self.trackers
+        ]
+        known = {} if before is None else self._quadratics(requests, before)
+        folded = self.fold({k: request for k, request in enumerate(requests) if k not in known})
+        centre = Centre(self.model.small, x, requests, [(known | folded)[k] for k in range(len(requests))])
+        if not centre.finite and before is None:
+            self.require_finite()
+        return centre
+
+    def accept(self, centre: Centre, before: Centre | None = None) -> Centre:
+        for k, tracker in enumerate(self.trackers):
+            last = None if before is None else (before.requests[k].theta, before.summaries[k].gradient)
+            tracker.learn(centre.requests[k], centre.summaries[k], last)
+        return centre
+
+    def restart(self, x: Array) -> Centre:
+        centre = self.evaluate(x, refresh=True)
+        if not centre.finite:
+            raise ValueError("The model overflows at its starting point. Rescale the data.")
+        return self.accept(centre)
+
+    def fold(self, requests: Mapping[int, Request], counted: bool = True) -> dict[int, Summary]:
+        """One pass over each set of rows that the requests, keyed by the term's position, ask about."""
+        summaries: dict[int, Summary] = {}
+        for rows, positions in self._tables.items():
+            sample, asked = self.stage.samples[rows], [k for k in positions if k in requests]
+            if not asked:
+                continue
+            if counted:
+                if self.monitor.stopped or self.monitor.rows_left < sample.count:
+                    raise BudgetEnded
+                self.monitor.visit(sample.count)
+            for k, summary in zip(
+                asked, fold(sample, [requests[k] for k in asked], self.workers), strict=True
+            ):
+                summaries[k] = summary if sample is rows else summary.scaled(rows.count / sample.count)
+        return summaries
+
+    def require_finite(self) -> None:
+        if not self._known_finite:
+            for rows in self._tables:
+                require_finite(rows, self.workers)
+            self._known_finite = True
+
+    def locals(self, centre: Centre, damping: float = 0.0) -> list[Local]:
+        found = []
+        for k, (tracker, summary) in enumerate(zip(self.trackers, centre.summaries, strict=True)):
+            live = self.live_rows(centre, k)
+            complete = live is not None and live.complete
+            hessian = tracker.metric if tracker.smooth and not complete else None
+            if damping and (tracker.smooth or tracker.kinked) and not (complete or tracker.constraint):
+                # The unit is a tenth of the curvature of a parabola that has the term's size at these scores.
+                unit = 0.1 * (summary.magnitude or 1.0) / (summary.spread or self.stage.size)
+                hessian = damping * unit * self.gram(centre, k) + (0.0 if hessian is None else hessian)
+            found.append(
+                Local(tracker.term, summary.value, summary.gradient, summary.magnitude, hessian, live)
+            )
+        return found
+
+    def live_rows(self, centre: Centre, k: int) -> LiveRows | None:
+        tracker, candidates = self.trackers[k], centre.summaries[k].live
+        if candidates is not None and k not in centre.live:
+            rows = self.rows(tracker)
+            centre.live[k] = tracker.gather(rows, candidates, centre.requests[k].theta, self.factor(tracker))
+            if not centre.live[k].complete:
+                self.monitor.visit(int(min(len(centre.live[k].indices), self.monitor.rows_left)))
+        return centre.live.get(k)
+
+    def gram(self, centre: Centre, k: int) -> Array:
+        tracker = self.trackers[k]
+        if tracker.gram is None and not tracker.smooth:
+            tracker.gram = tracker.metric
+        if tracker.gram is None:
+            request = Request(tracker.term, centre.requests[k].theta, curvature_rows=np.inf, plain=True)
+            tracker.gram = self.fold({k: request})[k].hessian
+        assert tracker.gram is not None
+        return tracker.gram
+
+    def widen(self, centre: Centre) -> bool:
+        """Widens the trusted interval of each extended loss that has scores outside it. False if none has."""
+        changed = False
+        for tracker, summary in zip(self.trackers, centre.summaries, strict=True):
+            loss = widened(tracker.term.loss, summary.least, summary.greatest)
+            if loss is not tracker.term.loss:
+                tracker.use_loss(loss)
+                changed = True
+        return changed
+
+    def _quadratics(self, requests: list[Request], before: Centre) -> dict[int, Summary]:
+        """Sums of squares with an exact Hessian need no pass, unless the expansion loses too many digits."""
+        known = {}
+        for k, (tracker, old) in enumerate(zip(self.trackers, before.summaries, strict=True)):
+            if tracker.quadratic and tracker.exact_metric and tracker.metric is not None:
+                step = requests[k].theta - before.requests[k].theta
+                change = tracker.metric @ step
+                value = old.value + step @ (old.gradient + change / 2)
+                if old.magnitude + (np.abs(step) @ np.sqrt(np.diag(tracker.metric))) ** 2 < 1e4 * abs(value):
+                    magnitude = abs(value) + old.magnitude - abs(old.value)
+                    known[k] = replace(
+                        old, value=value, gradient=old.gradient + change, magnitude=magnitude, hessian=None
+                    )
+        return known

@@ -1,0 +1,75 @@
+"""Directions in which the objective falls for ever."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvx_sa.algorithms.centre import Centre, Prices
+from cvx_sa.algorithms.estimator import Estimator
+from cvx_sa.algorithms.fold import Request
+from cvx_sa.arrays import Array
+from cvx_sa.losses.base import KinkedLoss, Loss
+from cvx_sa.losses.piecewise_linear import Nonpositive
+
+NOISE = 1e-7  # in a ray from the interior-point core
+FAR = 30  # Newton steps, each of which divides an exponential tail by e
+
+
+@dataclass(frozen=True)
+class Recession(KinkedLoss):
+    """A loss's growth along a move of the scores, ignoring moves within the noise."""
+
+    inner: Loss
+    noise: float
+
+    @property
+    def multiscore(self) -> bool:  # type: ignore[override]
+        return self.inner.multiscore
+
+    def value(self, z: Array) -> Array:
+        return np.minimum(self.inner.recession(np.where(np.abs(z) > self.noise, z, 0.0)), 1e150)
+
+    def slope(self, z: Array) -> Array:
+        return np.zeros_like(z)
+
+    def distance(self, z: Array) -> Array:
+        return -z
+
+
+def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool:
+    """Tests a subproblem's ray on all the stage's rows, and pins the row constraints that block it."""
+    ray = np.where(np.abs(ray) > 1e-2 * NOISE * np.abs(ray).max(), ray, 0.0)
+    requests = {}
+    for k, tracker in enumerate(estimator.trackers):
+        term, move = tracker.term, tracker.term.coefficients @ ray
+        typical = np.abs(move) @ np.sqrt(np.diag(estimator.gram(centre, k)) / tracker.term.rows.count)  # type: ignore[union-attr]
+        if term.root:
+            requests[k] = Request(replace(term, offset=0.0), move)
+        else:
+            along = replace(term, loss=Recession(term.loss, NOISE * typical), offset=0.0)
+            requests[k] = Request(along, move, live_rows=len(move) if tracker.constraint else 0)
+    small = estimator.model.small
+    rates: dict[int | None, float] = {None: small.q @ ray + small.l1 @ np.abs(ray)}
+    sizes: dict[int | None, float] = {None: np.abs(small.q) @ np.abs(ray)}
+    for k, summary in estimator.fold(requests).items():
+        tracker, term = estimator.trackers[k], estimator.trackers[k].term
+        if isinstance(term.loss, Nonpositive) and summary.live is not None:
+            blocking = summary.live.indices[summary.live.scores > 0]
+            tracker.pinned = np.union1d(tracker.pinned, blocking)
+        own = 0.0 if term.bound is None else -ray[term.bound]
+        rates[term.bound] = rates.get(term.bound, own) + term.finish(summary.value)
+        sizes[term.bound] = sizes.get(term.bound, abs(own)) + term.finish(summary.magnitude)
+    falls = rates.pop(None) < -NOISE * sizes[None]
+    return bool(falls and all(rate <= NOISE * sizes[bound] for bound, rate in rates.items()))
+
+
+def falls_far_beyond(estimator: Estimator, centre: Centre, end: Array, prices: Prices) -> bool:
+    """Whether a Newton step can be repeated many times over, which it cannot near a minimiser."""
+    far = centre.x + FAR * (end - centre.x)
+    if centre.small.violation(far) > 1e-6:
+        return False
+    trial = estimator.evaluate(far, before=centre)
+    blocked = any(
+        after.excess > now.excess for after, now in zip(trial.summaries, centre.summaries, strict=True)
+    )
+    return not blocked and trial.merit(prices) <= centre.merit(prices) + centre.merit_rounding(prices)

@@ -1,0 +1,76 @@
+"""The growing samples that lead up to all rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.arrays import Array
+from cvx_sa.model import Term
+from cvx_sa.rows.stored import Rows
+
+PILOT_ROWS = 1000
+PILOT_ROWS_PER_UNKNOWN = 16
+GROWTH = 16
+SAMPLE_ENTRIES = 2**24  # the most that is copied into memory
+
+
+@dataclass(frozen=True)
+class Stage:
+    samples: dict[Rows, Rows]  # by the rows that each stands for
+    noise: float  # the share of the objective that sampling leaves in doubt
+
+    @property
+    def final(self) -> bool:
+        return all(sample is rows for rows, sample in self.samples.items())
+
+    @property
+    def size(self) -> int:
+        return sum(sample.count for sample in self.samples.values())
+
+
+def tables(terms: Sequence[Term]) -> dict[Rows, list[int]]:
+    """The positions of the terms over each set of rows."""
+    found: dict[Rows, list[int]] = {}
+    for position, term in enumerate(terms):
+        found.setdefault(cast(Rows, term.rows), []).append(position)
+    return found
+
+
+def all_rows(terms: Sequence[Term]) -> Stage:
+    return Stage({rows: rows for rows in tables(terms)}, 0.0)
+
+
+def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) -> Iterator[Stage]:
+    """A pilot, a larger sample and all rows, without those that are too close in size to pay.
+
+    The data is read once, for the larger sample, so files and clusters see no scattered reads for the pilot.
+    """
+    pilots, samples, unknowns = {}, {}, 1
+    for rows, positions in tables(terms).items():
+        width = max(len(terms[position].shift) for position in positions)
+        pilot = min(max(PILOT_ROWS, PILOT_ROWS_PER_UNKNOWN * width), max(monitor.rows_left / 8, 1))
+        size = max(pilot, min(rows.count / GROWTH, SAMPLE_ENTRIES / width, monitor.rows_left / 8))
+        samples[rows] = rows if rows.count <= 3 * pilot else _sample(rows, int(size), rng, monitor)
+        pilots[rows] = (
+            samples[rows] if size <= 3 * pilot else _sample(samples[rows], int(pilot), rng, monitor)
+        )
+        unknowns = max(unknowns, width)
+    for chosen in [pilots] if pilots == samples else [pilots, samples]:
+        sizes = [sample.count for rows, sample in chosen.items() if sample is not rows]
+        if sizes:
+            yield Stage(chosen, min(unknowns / min(sizes), 0.05))
+    yield all_rows(terms)
+
+
+def _sample(rows: Rows, size: int, rng: np.random.Generator, monitor: Monitor) -> Rows:
+    monitor.visit(size)
+    return Rows(rows.take(_one_from_each_stretch(rows.count, size, rng)), rows.names)
+
+
+def _one_from_each_stretch(count: int, size: int, rng: np.random.Generator) -> Array:
+    """Fair to a sorted file, in order, and in memory that follows the sample's size."""
+    edges = np.arange(size + 1) * count // size
+    return rng.integers(edges[:-1], edges[1:])

@@ -1,0 +1,109 @@
+"""When the last stage may stop, and what it may claim."""
+
+import numpy as np
+
+from cvx_sa.algorithms.centre import Centre
+from cvx_sa.algorithms.descent import Proposal
+from cvx_sa.algorithms.estimator import Estimator
+
+SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35% too large
+SMALL_STRAIN = 0.2
+CHEAP_PASS = 300_000  # entries; below this a confirming step costs next to nothing
+
+
+class Judge:
+    """Keeps the evidence about the optimum that the proposals on all rows have given."""
+
+    def __init__(self, estimator: Estimator, tol: float):
+        self.estimator, self.tol = estimator, tol
+        self.proof: Proposal | None = None  # the latest sound proposal, whose duals are returned
+        self._before: Proposal | None = None
+        self._lower = -np.inf  # a true bound on the optimum
+
+    def hear(self, proposal: Proposal) -> None:
+        if proposal.restoring or not proposal.sound:
+            return
+        self._before, self.proof = self.proof, proposal
+        if all(tracker.bounds_below for tracker in self.estimator.trackers):
+            self._lower = max(self._lower, proposal.centre.objective + proposal.step.least_change)
+
+    def forget(self) -> None:
+        self.proof, self._before, self._lower = None, None, -np.inf
+
+    def tolerance(self, centre: Centre) -> float:
+        """An optimum of zero has no size of its own, so there it is the rounding error."""
+        zero = abs(centre.objective) <= 1e3 * centre.rounding
+        return max(self.tol * centre.size, 1e3 * centre.rounding if zero and self.tol else 0.0)
+
+    def estimate(self, centre: Centre) -> float:
+        """The gap, if the smooth terms' curvature holds as far as the optimum."""
+        proof = self.proof
+        if proof is None:
+            return np.inf
+        if self._lower > -np.inf:
+            bracket = abs(centre.objective + centre.penalty(proof.prices) - self._lower)
+            return min(bracket, proof.decrease) if proof.centre is centre else bracket
+        return SAFETY * proof.decrease if proof.centre is centre else np.inf
+
+    def gap(self, centre: Centre) -> float:
+        return self.estimate(centre) if self._lower > -np.inf or self.curvature_holds(centre) else np.inf
+
+    def curvature_holds(self, centre: Centre) -> bool:
+        """Whether the evidence rules out a curvature that collapses between here and the optimum.
+
+        For an asymptotic loss, the last step changed no row's curvature much. For any other, and wherever
+        it is cheap, a second estimate with new curvature has confirmed the first.
+        """
+        proof, before = self.proof, self._before
+        if proof is None or self.strained(centre):
+            return False
+        if not self.wants_confirmation:
+            return True
+        tolerance = max(self.tolerance(centre), centre.rounding)
+        if before is None or SAFETY * before.decrease > tolerance:
+            return False
+        return proof.decrease <= max(before.decrease / 2, 0.05 * tolerance)
+
+    def strained(self, centre: Centre) -> bool:
+        return any(
+            tracker.asymptotic and (request.step is None or summary.strain > SMALL_STRAIN)
+            for tracker, request, summary in zip(
+                self.estimator.trackers, centre.requests, centre.summaries, strict=True
+            )
+        )
+
+    @property
+    def is_cheap(self) -> bool:
+        return (
+            self.estimator.stage.size * max(len(term.shift) for term in self.estimator.model.terms)
+            < CHEAP_PASS
+        )
+
+    @property
+    def wants_confirmation(self) -> bool:
+        return self.is_cheap or any(
+            t.smooth and not (t.asymptotic or t.quadratic) for t in self.estimator.trackers
+        )
+
+    def residual(self, centre: Centre) -> float:
+        """The worst violation, relative to its own constraint."""
+        worst = [centre.small.violation(centre.x)]
+        worst += [excess / centre.scales[bound] for bound, excess in centre.excesses.items()]
+        for k, summary in enumerate(centre.summaries):
+            if summary.excess and (live := self.estimator.live_rows(centre, k)) is not None:
+                x, rows = centre.x[live.columns], np.flatnonzero(live.scores > 0)
+                matrix, scores = live.jacobians[0][rows], live.scores[rows]
+                sizes = abs(matrix) @ (np.abs(x) + 1e-6 * np.abs(centre.x).max()) + np.abs(
+                    scores - matrix @ x
+                )
+                worst.append(float(np.max(scores / sizes, initial=0.0)))
+        return max(worst)
+
+    def proves_infeasible(self, proposal: Proposal) -> bool:
+        """At the least violation the tangents are flat, and so they bound it above zero everywhere."""
+        violation = sum(
+            price * proposal.centre.excesses[bound] for bound, price in proposal.prices.sums.items()
+        )
+        least = proposal.step.least_change - (SAFETY - 1) * proposal.decrease
+        settled = proposal.decrease <= max(1e-6 * violation, 1e-2 * self.tol)
+        return proposal.restoring and proposal.sound and settled and least > max(self.tol, 1e-12)

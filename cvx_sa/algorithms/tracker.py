@@ -1,0 +1,147 @@
+"""What the algorithm keeps about one term from step to step, and how much of it to sample."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from cvx_sa.algorithms.fold import Request, Summary, leverage_sketch
+from cvx_sa.algorithms.live import Candidates
+from cvx_sa.algorithms.remainders import LiveRows
+from cvx_sa.arrays import Array
+from cvx_sa.chunk import Chunk
+from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
+from cvx_sa.losses.piecewise_linear import Nonpositive
+from cvx_sa.losses.square import Square
+from cvx_sa.model import Term
+from cvx_sa.rows.stored import Rows
+
+LIVE_ROWS = 1000
+LIVE_ROWS_PER_UNKNOWN = 40
+CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
+
+
+@dataclass
+class Tracker:
+    original: Term
+    term: Term  # with the loss that the subproblems use
+    metric: Array | None = None  # the Hessian of a smooth loss, or the Gram matrix of a kinked one
+    exact_metric: bool = False  # whether every row of the stage went into it
+    gram: Array | None = None  # the metric of the damping
+    effort: float = 1.0  # multiplies the sizes of the samples
+    pinned: Array = field(default_factory=lambda: np.arange(0))  # row constraints that stay live
+    missed: Array | None = None  # a direction in θ along which the live rows were too few
+
+    @property
+    def smooth(self) -> bool:
+        return isinstance(self.term.loss, SmoothLoss)
+
+    @property
+    def kinked(self) -> bool:
+        return isinstance(self.term.loss, KinkedLoss)
+
+    @property
+    def constraint(self) -> bool:
+        return isinstance(self.term.loss, Nonpositive)
+
+    @property
+    def asymptotic(self) -> bool:
+        return isinstance(self.original.loss, SmoothLoss) and self.original.loss.asymptotic
+
+    @property
+    def quadratic(self) -> bool:
+        return isinstance(self.term.loss, Square)
+
+    @property
+    def bounds_below(self) -> bool:
+        """Whether its subproblem can be a true lower bound, rather than an estimate."""
+        return not self.smooth or (self.quadratic and self.exact_metric)
+
+    def use_loss(self, loss: Loss) -> None:
+        self.term = replace(self.term, loss=loss)
+
+    def carried_over(self, term: Term) -> "Tracker":
+        """For a warm start on the same rows. Solved twice, a sum of squares is worth its exact Hessian."""
+        effort = np.inf if self.quadratic else 1.0
+        if term is self.original:
+            return replace(self, effort=effort)
+        return Tracker(term, replace(term, loss=self.term.loss), self.metric, effort=effort)
+
+    def begin_stage(self) -> None:
+        self.exact_metric, self.gram, self.effort, self.pinned = False, None, 1.0, np.arange(0)
+
+    def request(
+        self, x: Array, step: Array | None, count: int, refresh: bool, rng: np.random.Generator
+    ) -> Request:
+        """What to ask of a pass over `count` rows at x. `refresh` asks for a new metric."""
+        term, width = self.term, len(self.term.shift)
+        live_rows = 0
+        if self.kinked:
+            live_rows = int(self.effort * max(LIVE_ROWS, LIVE_ROWS_PER_UNKNOWN * width))
+            live_rows = count if count <= 1.5 * live_rows else live_rows
+        curvature_rows = 0.0
+        wanted = self.smooth or 0 < live_rows < count
+        if wanted and (self.metric is None or refresh) and not (self.quadratic and self.exact_metric):
+            curvature_rows = self._curvature_rows(count)
+        sampling = 0 < curvature_rows < count or 0 < live_rows < count
+        return Request(
+            term,
+            term.theta(x),
+            (int(rng.integers(2**63)),),
+            self._sketch(rng) if sampling and self.metric is not None else None,
+            curvature_rows,
+            live_rows=live_rows,
+            step=term.coefficients @ step if step is not None and self.asymptotic else None,
+        )
+
+    def learn(self, request: Request, summary: Summary, before: tuple[Array, Array] | None) -> None:
+        """Takes in an accepted point. `before` is the last one's θ and gradient."""
+        if summary.hessian is not None:
+            self.metric = summary.hessian
+            self.exact_metric = request.sketch is None or request.curvature_rows == np.inf
+        elif self.smooth and not self.bounds_below and before is not None and self.metric is not None:
+            self.metric = _bfgs(self.metric, request.theta - before[0], summary.gradient - before[1])
+
+    def gather(self, rows: Rows, candidates: Candidates, theta: Array, factor: float) -> LiveRows:
+        """The live rows. `factor` scales a sample's weights up to all rows."""
+        term, indices, scores, chances = self.term, candidates.indices, candidates.scores, candidates.chances
+        assert isinstance(term.loss, KinkedLoss)
+        if self.constraint:
+            indices = np.union1d(indices, self.pinned)
+        if self.constraint or self.smooth:
+            chances = np.ones(len(indices))
+        chunk = Chunk(term, rows.take(indices))
+        return LiveRows(
+            term.loss,
+            indices,
+            term.columns,
+            [term.pull_back(jacobian.T).T for jacobian in chunk.jacobians()],
+            chunk.scores(theta) if self.constraint else scores,
+            factor * chunk.weight / chances,
+            chances,
+            candidates.threshold == np.inf,
+        )
+
+    def _curvature_rows(self, count: int) -> float:
+        """A sample that costs about half a pass, which balances its cost against the passes that it saves."""
+        width = len(self.term.shift)
+        rows = CURVATURE_ROWS_PER_UNKNOWN * width
+        if self.smooth:
+            rows = self.effort * max(rows, 12 * (count + 100_000) / (width + 70))
+        return np.inf if 2 * rows > count else rows
+
+    def _sketch(self, rng: np.random.Generator) -> Array:
+        assert self.metric is not None
+        sketch = leverage_sketch(self.metric, self.term.scores, rng)
+        if self.missed is None:
+            return sketch
+        length = np.sqrt(max(self.missed @ self.metric @ self.missed, 1e-200) / len(self.missed))
+        return np.vstack([sketch, self.missed / length])
+
+
+def _bfgs(hessian: Array, step: Array, change: Array) -> Array:
+    """Corrects a sampled or older Hessian by an exact change in the gradient, unless that is rounding noise."""
+    predicted = hessian @ step
+    expected, seen = step @ predicted, step @ change
+    if not 0 < 0.25 * expected < seen < 4 * expected:
+        return hessian
+    return hessian + np.outer(change, change / seen) - np.outer(predicted, predicted / expected)
