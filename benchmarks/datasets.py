@@ -60,7 +60,7 @@ def dataset(kind: str, variant: Variant):
     return np.asfortranarray(X) if variant.fortran else X, y
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)
 def _features(rows, features, seed, heavy_tails):
     """Columns i and j have correlation 0.8^|i − j|."""
     rng = np.random.default_rng([seed, 0])

@@ -92,7 +92,7 @@ class SparseLogistic(L1Logistic):
 
     def __init__(self, X, y):
         super().__init__(X, y)
-        self.penalty = 1 / self.rows  # liblinear's default, C = 1
+        self.penalty = 10 / self.rows  # liblinear's C = 0.1, which keeps a few thousand words
 
 
 class Multinomial(Family):
