@@ -1,0 +1,84 @@
+"""The figures of a solve and of a comparison."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+from cvx_sa.report import Record
+
+try:
+    import matplotlib.pyplot as plt
+    from matplotlib.ticker import MaxNLocator
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError('Plots need Matplotlib: pip install "cvx_sa[plot]"') from error
+
+if TYPE_CHECKING:
+    from cvx_sa.compare import Comparison, Row
+
+PANELS = {"gap": "gap", "mu": "barrier parameter", "sample_size": "sample size"}
+MARKED_POINTS = 60  # a longer curve is a plain line
+MARKERS = "osD^vP"
+
+
+def plot_history(history: Sequence[Record]) -> Any:
+    """The gap, the barrier parameter and the sample size by iteration."""
+    figure, panels = plt.subplots(len(PANELS), sharex=True, figsize=(6.4, 6), layout="constrained")
+    iterations = np.array([record.iteration for record in history])
+    for axes, (name, label) in zip(panels, PANELS.items(), strict=True):
+        values = np.array([getattr(record, name) for record in history], dtype=float)
+        shown = _positive(values)
+        if shown.any():
+            marker = "o" if shown.sum() <= MARKED_POINTS else None
+            axes.semilogy(iterations[shown], values[shown], marker=marker, markersize=4)
+        else:
+            axes.text(
+                0.5, 0.5, "no finite, positive value", ha="center", color="gray", transform=axes.transAxes
+            )
+            axes.set_yticks([])
+        axes.set_ylabel(label)
+        axes.grid(alpha=0.3)
+    panels[-1].set_xlabel("iteration")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.align_ylabels()
+    return figure
+
+
+def plot_comparison(comparison: "Comparison") -> Any:
+    """Error against time: a curve for a solver with a history, and a mark where each one ended."""
+    figure, axes = plt.subplots(figsize=(7, 4.2 + 0.2 * len(comparison.rows)), layout="constrained")
+    curves = [_curve(row, comparison) for row in comparison.rows]
+    errors = np.concatenate([errors for _, errors in curves])
+    sizes = errors[_positive(errors)]
+    # A logarithmic axis has no zero, so the best lies on a line of its own below the others.
+    floor = 10 ** (np.floor(np.log10(min(sizes, default=1e-8))) - 1)
+    for index, (row, (seconds, errors)) in enumerate(zip(comparison.rows, curves, strict=True)):
+        if np.isfinite(row.distance):
+            marker = MARKERS[index % len(MARKERS)]
+            axes.plot(seconds, np.maximum(errors, floor), color=f"C{index}", marker=marker, markevery=[-1])
+        else:
+            axes.axvline(row.seconds or np.nan, color=f"C{index}", linestyle="--")
+    labels = [row.solver + ("" if row.status == "optimal" else f": {row.status}") for row in comparison.rows]
+    for text in figure.legend(list(axes.lines), labels, loc="outside lower center", frameon=False).texts:
+        text.set_parse_math(False)
+    axes.axhline(floor, color="gray", linewidth=0.8, zorder=0)
+    axes.text(0.01, floor, "the best", color="gray", va="bottom", transform=axes.get_yaxis_transform())
+    axes.set_ylim(floor / 3, 3 * max(sizes, default=100 * floor))
+    axes.set(xscale="log", yscale="log", xlabel="seconds", ylabel="distance from the best objective")
+    axes.grid(alpha=0.3)
+    return figure
+
+
+def _curve(row: "Row", comparison: "Comparison") -> tuple[Array, Array]:
+    """The solver's own objective at each iteration, then the recomputed one at the end."""
+    history = row.report.history[:-1] if row.report else []
+    # The history's clock starts once the model is compiled.
+    late = max(row.seconds - row.report.history[-1].seconds, 0) if row.report and history else 0
+    seconds = [late + record.seconds for record in history]
+    errors = [abs(comparison.sense * record.objective - comparison.best) for record in history]
+    return np.array([*seconds, row.seconds]), np.array([*errors, row.distance])
+
+
+def _positive(values: Array) -> Array:
+    return np.isfinite(values) & (values > 0)
