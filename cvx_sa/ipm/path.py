@@ -17,9 +17,9 @@ Watch = Callable[[float, float, float, float], bool | None]
 
 MAX_ITERATIONS = 300
 PATIENCE = 8  # iterations without progress
-CLEANING_STEPS = 3  # further iterations that may be spent on reaching exact zeros
+FINISHING_STEPS = 4
 CERTAIN, CONVINCING = 1e-13, 1e-8  # a certificate that ends the solve, and one that explains a stall
-USABLE = 1e-4  # the largest residual of an inaccurate answer
+USABLE = 1e-4  # the largest relative error of an inaccurate answer
 
 
 class Path:
@@ -54,10 +54,10 @@ class Path:
             return False
         if not (0 < new.mu < np.inf and np.isfinite(new.rx).all()):
             return False
-        if not self.kkt.careful:
-            # Refinement doubles the cost of a solve, so it starts when rounding first shows in the residual.
-            stray = norm(new.rx - shrink * old.rx)
-            self.kkt.careful = stray > max(0.1 * norm(new.rx), 1e-4 * self.tol * new.z_size * new.tau)
+        # Refinement doubles the cost of a solve, so it starts when rounding first shows in a residual.
+        for before, after, size in (old.rx, new.rx, new.z_size), (old.rz, new.rz, new.x_size):
+            if not self.kkt.careful and (stray := norm(after - shrink * before)) > 0.1 * norm(after):
+                self.kkt.careful = stray > 1e-4 * self.tol * min(size, 1) * new.tau
         self.previous, self.point, self.quality = old, new, self.judge.quality(new)
         self.iterations += 1
         self._record(new)
@@ -82,19 +82,21 @@ class Path:
     def _conclude(self, status: Status, convincing: float) -> Solution:
         quality = self.best[2]
         if quality.error <= 1:
-            return self._clean(CLEANING_STEPS if status is not Status.LIMIT and self.judge.gap is None else 0)
+            return self._finish(FINISHING_STEPS if status is not Status.LIMIT and self.judge.gap is None else 0)
         for kind, (error, point) in self.certificates.items():
             if error <= convincing:
                 return self._certificate(kind, point)
-        if status is Status.INACCURATE and not quality.residual <= max(USABLE, self.tol):
-            status = Status.FAILED
-        return self._answer(status, None)
+        near = self.judge.gap is not None or quality.gap <= USABLE * max(abs(quality.objective), self.form.cost)
+        usable = near and quality.residual <= max(USABLE, self.tol)
+        return self._answer(status if usable or status is Status.LIMIT else Status.FAILED, None)
 
-    def _clean(self, steps: int) -> Solution:
+    def _finish(self, steps: int) -> Solution:
+        """Go a little further if that may give exact zeros, or a gap that owes nothing to its floor."""
         while True:
             point, earlier, quality = self.best
             x = snap(point, guess_places(point, binding(point, earlier)), quality, self.tol)
-            if x is not None or not steps or not self._step():
+            done = x is not None and quality.gap <= self.tol * abs(quality.objective)
+            if done or not steps or not self._step():
                 return self._answer(Status.OPTIMAL, x)
             steps -= 1
 

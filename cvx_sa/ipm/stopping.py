@@ -7,6 +7,8 @@ import numpy as np
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.point import Point, floor, norm
 
+ROUNDING = 1e-11  # a smaller margin, relative to its terms, proves nothing
+
 
 @dataclass(frozen=True)
 class Quality:
@@ -52,12 +54,18 @@ class Judge:
 
     def infeasibility(self, point: Point) -> float:
         """z shows that no feasible x is shorter than the reciprocal of this, in the data's units."""
-        if not (point.kappa > point.tau and -point.bz > 1e-11 * (self.b_sizes @ np.abs(point.z))):
+        if not (point.kappa > point.tau and -point.bz > ROUNDING * (self.b_sizes @ np.abs(point.z))):
             return np.inf
-        return norm(point.Atz) * self.reach / -point.bz
+        return certificate_error(norm(point.Atz), -point.bz / self.reach, norm(point.z))
 
     def unboundedness(self, point: Point) -> float:
         """x shows the same of the multipliers."""
-        if not (point.kappa > point.tau and -point.qx > 1e-11 * (self.q_sizes @ np.abs(point.x))):
+        if not (point.kappa > point.tau and -point.qx > ROUNDING * (self.q_sizes @ np.abs(point.x))):
             return np.inf
-        return max(norm(point.Px), norm(point.Ax + point.s)) * max(norm(self.q_sizes), 1) / -point.qx
+        residual = max(norm(point.Px), norm(point.Ax + point.s))
+        return certificate_error(residual, -point.qx / max(norm(self.q_sizes), 1), norm(point.x))
+
+
+def certificate_error(residual: float, margin: float, size: float) -> float:
+    """residual / margin, discounted once the residual is mere rounding, which a thin margin cannot outrun."""
+    return min(residual / margin, max(1e-5 * residual / margin, 1e5 * residual / size))
