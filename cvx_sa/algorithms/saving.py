@@ -1,0 +1,60 @@
+"""Batches and tracks as flat dictionaries of plain arrays, and back."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import fields
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.algorithms.tally import Tally
+from cvx_sa.algorithms.track import Stage, Track
+from cvx_sa.arrays import Array
+from cvx_sa.model import Term
+from cvx_sa.rows.columns import Batch
+
+TALLIES = ("past", "last", "fresh")
+BATCHES = ("witness", "edge")
+CSR = ("data", "indices", "indptr", "shape")
+
+
+def batch_arrays(batch: Batch, name: str) -> dict[str, Array]:
+    arrays = {}
+    for key, array in batch.items():
+        parts = {part: getattr(array, part) for part in CSR} if sp.issparse(array) else {"dense": array}
+        arrays |= {f"{name}.{key}.{part}": np.array(values) for part, values in parts.items()}
+    return arrays
+
+
+def saved_batch(state: Mapping[str, Array], name: str) -> Batch:
+    batch = {}
+    for key in itertools.count():
+        if f"{name}.{key}.dense" in state:
+            batch[key] = np.array(state[f"{name}.{key}.dense"])
+        elif f"{name}.{key}.data" in state:
+            *parts, shape = (state[f"{name}.{key}.{part}"] for part in CSR)
+            batch[key] = sp.csr_array(tuple(parts), shape=tuple(shape), copy=True)
+        else:
+            break
+    return batch
+
+
+def track_arrays(track: Track, name: str) -> dict[str, Array]:
+    arrays = {
+        f"{name}.{tally}.{part.name}": np.array(getattr(getattr(track, tally), part.name))
+        for tally in TALLIES
+        for part in fields(Tally)
+    }
+    for batch in BATCHES:
+        arrays |= batch_arrays(getattr(track, batch), f"{name}.{batch}")
+    return arrays
+
+
+def saved_track(state: Mapping[str, Array], name: str, terms: tuple[Term, ...], x: Array) -> Track:
+    def tally(which: str) -> Tally:
+        count, *sums = (np.array(state[f"{name}.{which}.{part.name}"]) for part in fields(Tally))
+        return Tally(int(count), *sums)
+
+    past, last, fresh = map(tally, TALLIES)
+    witness, edge = (saved_batch(state, f"{name}.{batch}") for batch in BATCHES)
+    return Track(Stage(terms, x, witness, past.metric, past.count), past, last, fresh, witness, edge)

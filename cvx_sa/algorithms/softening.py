@@ -1,0 +1,107 @@
+"""Stand-ins for losses whose own derivatives cannot summarise a stream.
+
+No row of a stream stays live, so a kink is spread over a narrow band: its curvature becomes the density
+of rows at it. Values stay exact, so that the estimates carry no bias from the band.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+from cvx_sa.losses.base import Curvature, KinkedLoss, Loss, SmoothLoss
+from cvx_sa.losses.extension import Extended
+from cvx_sa.losses.log_sum_exp import LogSumExp
+from cvx_sa.losses.norm import Norm
+from cvx_sa.losses.piecewise_linear import Hinge, Linear, Maximum
+
+BAND = 2.5  # the band's half-width, in units of a score's sampling error
+
+
+@dataclass(frozen=True)
+class Softened(SmoothLoss):
+    exact: Any
+    width: float
+
+    def value(self, z: Array) -> Array:
+        return self.exact.value(z)
+
+
+class Flat(Softened):
+    def slope(self, z: Array) -> Array:
+        return np.ones_like(z)
+
+    def curvature(self, z: Array) -> Array:
+        return np.zeros_like(z)
+
+
+class SoftHinge(Softened):
+    def slope(self, z: Array) -> Array:
+        return np.clip(0.5 + z / (2 * self.width), 0, 1)
+
+    def curvature(self, z: Array) -> Array:
+        return (np.abs(z) < self.width) / (2 * self.width)
+
+
+class SoftMaximum(Softened):
+    multiscore = True
+
+    def slope(self, z: Array) -> Array:
+        return LogSumExp().slope(3 * z / self.width)  # as spread out as the hinge's band
+
+    def curvature(self, z: Array) -> Curvature:
+        shares, sharpness = self.slope(z), 3 / self.width
+        return Curvature(sharpness * shares, np.sqrt(sharpness) * shares, -1.0)
+
+
+class SoftNorm(Softened):
+    multiscore = True
+
+    def slope(self, z: Array) -> Array:
+        return z / np.maximum(self.value(z), self.width)
+
+    def curvature(self, z: Array) -> Curvature:
+        size = np.maximum(self.value(z), self.width)
+        return Curvature(np.broadcast_to(1 / size, z.shape), z * (size > self.width) / size**1.5, -1.0)
+
+
+STAND_INS: dict[type, type[Softened]] = {Linear: Flat, Hinge: SoftHinge, Maximum: SoftMaximum, Norm: SoftNorm}
+
+
+def has_domain(loss: Loss) -> bool:
+    return isinstance(loss, SmoothLoss) and loss.positive_domain
+
+
+def can_soften(loss: Loss) -> bool:
+    return type(loss) in STAND_INS or isinstance(loss, SmoothLoss)
+
+
+def softened(loss: Loss, width: float) -> Loss:
+    if isinstance(loss, SmoothLoss) and loss.positive_domain:
+        return Extended(loss, width, np.inf)
+    return STAND_INS[type(loss)](loss, width) if type(loss) in STAND_INS else loss
+
+
+def band_width(loss: Loss, z: Array, error: float) -> float:
+    """The width for typical scores `z`, whose sampling error is the fraction `error` of their spread.
+
+    For a loss with a domain it is the score below which the loss is extended.
+    """
+    if has_domain(loss):
+        return float(z[z > 0].min(initial=np.abs(z).max() or 1.0) / 2)
+    if not isinstance(loss, KinkedLoss):
+        return 0.0
+    distance = loss.distance(z)
+    spread = np.minimum(distance, np.quantile(distance, 0.99)).mean()  # deaf to outliers, and to ties
+    return max(float(BAND * spread * error), 1e-30)
+
+
+def rounding_error(loss: Loss, z: Array, width: float) -> float:
+    """What the band can cost a row on average. It is of first order only if many rows tie on the kink."""
+    if not isinstance(loss, KinkedLoss):
+        return 0.0
+    distance = loss.distance(z)
+    near, around = np.count_nonzero(distance < 2 * width), np.count_nonzero(distance < 6 * width)
+    tied = 1.5 * (near - around / 3)
+    return tied / len(distance) * width / 2 if tied > 4 * np.sqrt(near) else 0.0

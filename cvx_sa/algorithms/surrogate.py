@@ -1,0 +1,125 @@
+"""The model with something finite in place of each stream: its first rows, or its tallies."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.algorithms.fold import leverage_sketch
+from cvx_sa.algorithms.remainders import _square_root
+from cvx_sa.algorithms.softening import has_domain
+from cvx_sa.algorithms.stored import solve_stored
+from cvx_sa.algorithms.subproblem import Local, solve_subproblem
+from cvx_sa.algorithms.tally import Tally, metric
+from cvx_sa.algorithms.track import Track
+from cvx_sa.arrays import Array
+from cvx_sa.chunk import Chunk
+from cvx_sa.losses.piecewise_linear import Nonpositive
+from cvx_sa.losses.square import Square
+from cvx_sa.model import Model, Part, Term
+from cvx_sa.options import Options
+from cvx_sa.report import Report, Result, TermResult
+from cvx_sa.rows.columns import Batch, Column, Derived, Field, row_count
+from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.stream import StreamRows
+
+PRIOR_ROWS = (0.02, 1.0)  # the weight of the pilot's prior, with many rows for each unknown and with few
+
+
+def solve_pilot(model: Model, pilots: dict[StreamRows, Batch], options: Options, shrink: bool) -> Result:
+    """The exact solution on these rows. With `shrink`, a slight prior keeps separable rows finite."""
+    rows = {stream: Rows(batch) for stream, batch in pilots.items()}
+    terms, priors = [], []
+    for term in model.terms:
+        if not isinstance(term.rows, Rows):
+            batch, mean = pilots[term.rows], partial(operator.mul, 1 / rows[term.rows].count)
+            weight, tilt = _mapped(mean, term.weight), _mapped(mean, term.tilt)
+            term = replace(term, rows=rows[term.rows], weight=weight, tilt=tilt)
+            if shrink and term.bound is None and getattr(term.loss, "asymptotic", False):
+                priors.append(_prior(term, batch))
+        terms.append(term)
+    small = model.small
+    for local in priors:
+        C, shift = local.term.coefficients, local.term.shift
+        P = sp.csr_array(C.T @ sp.csr_array(local.hessian) @ C)
+        small = replace(small, P=small.P + P, q=small.q + C.T @ (local.hessian @ shift))
+    return solve_stored(replace(model, small=small, terms=tuple(terms)), options)
+
+
+def _prior(term: Term, batch: Batch) -> Local:
+    """Σ leverage·z² / 2, which is the same fraction of one row in every direction."""
+    chunk, width = Chunk(term, batch), len(term.shift)
+    sketch = leverage_sketch(metric(chunk), term.scores, np.random.default_rng(0))
+    leverage = chunk.weight * (chunk.moves(sketch) ** 2).reshape(-1, chunk.count).sum(axis=0)
+    strength = np.clip(5 * width / chunk.count, *PRIOR_ROWS)
+    return Local(term, 0.0, np.zeros(width), 0.0, metric(chunk, strength * np.minimum(leverage, 1)))
+
+
+def solve_tallies(
+    model: Model, x: Array, tracks: Sequence[Track], tallies: Sequence[Tally], options: Options, step: bool
+) -> Result:
+    """The minimum with each stream's terms as the quadratics of a tally about x.
+
+    A `step` keeps well inside the domains of the losses; otherwise they are closed.
+    """
+    locals_ = {local.term: local for pair in zip(tracks, tallies, strict=True) for local in quadratics(*pair)}
+    fences = [fence for track in tracks for fence in _fences(track, 0.5 if step else 0.0)]
+    if fences or len(locals_) < len(model.terms):
+        terms = [_as_rows(locals_[term], x) if term in locals_ else term for term in model.terms]
+        result = solve_stored(replace(model, terms=(*terms, *fences), start=x), options)
+        return replace(result, terms=result.terms[: len(terms)])
+
+    found = solve_subproblem(model.small, x, list(locals_.values()), tol=options.tol or 0.0)
+    objective, results = model.small.objective(x) + found.change, []
+    for term in model.terms:
+        local, move = locals_[term], term.coefficients @ (found.x - x)
+        value = local.value + move @ (local.gradient + local.hessian @ move / 2)
+        results.append(TermResult(float(value), found.multipliers.get(term.bound, 1.0)))  # type: ignore[arg-type]
+        objective += local.value if term.bound is None else 0.0
+    return Result(found.status, found.x, objective, found.duals, tuple(results), Report())
+
+
+def quadratics(track: Track, tally: Tally) -> list[Local]:
+    """The means over the tally's rows."""
+    n, sizes = tally.count, tally.magnitudes()
+    return [
+        Local(term, tally.value[k] / n, tally.gradient[span] / n, sizes[k], tally.curvature[span, span] / n)
+        for k, (term, span) in enumerate(zip(track.stage.terms, track.stage.spans, strict=True))
+    ]
+
+
+def _as_rows(local: Local, x: Array) -> Term:
+    """The quadratic as stored rows: squares of a root of its Hessian, and one row that is only tilted."""
+    assert local.hessian is not None
+    term, (root, _) = local.term, _square_root(local.hessian)
+    linear = np.eye(1, len(root) + 1)[0]
+    rows = Rows(
+        {0: np.vstack([local.gradient, root]), 1: local.value * linear, 2: (1 - linear) / 2, 3: linear}
+    )
+    parts, shift = (Part(Field(0), len(term.shift)),), -(term.coefficients @ x)
+    return Term(
+        Square(), rows, parts, term.coefficients, shift, Field(1), Field(2), Field(3), bound=term.bound
+    )
+
+
+def _fences(track: Track, margin: float) -> list[Term]:
+    """Constraints that keep the scores of the edge rows above a fraction of their least."""
+    return [
+        Term(
+            Nonpositive(),
+            Rows(track.edge),
+            term.parts,
+            -term.coefficients,
+            -term.shift,
+            _mapped(partial(operator.sub, margin * width), term.offset),
+        )
+        for term, width in zip(track.stage.terms, track.stage.widths, strict=True)
+        if has_domain(term.loss) and row_count(track.edge)
+    ]
+
+
+def _mapped(function: partial, column: Column) -> Column:
+    return Derived(function, (column,)) if isinstance(column, Field | Derived) else float(function(column))

@@ -1,0 +1,129 @@
+"""What is kept of a stream's rows: a quadratic for each term, and the covariance of its noise.
+
+The terms of one stream share their rows, so their θ are joined and their noise is measured together.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, cast
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from cvx_sa.arrays import Array, dense
+from cvx_sa.chunk import Chunk
+from cvx_sa.losses.base import Curvature, SmoothLoss
+from cvx_sa.model import Term
+from cvx_sa.rows.columns import Batch, row_count
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over rows, expanded about one θ. The matrices of the terms lie along a diagonal."""
+
+    count: int
+    value: Array  # one for each term
+    gradient: Array
+    curvature: Array
+    metric: Array  # Σ weight·JᵀJ, which measures leverage
+    moments: Array  # Σ vvᵀ, where v joins 1, a row's values and its gradients
+
+    @classmethod
+    def empty(cls, terms: int, width: int) -> "Tally":
+        square, side = np.zeros((width, width)), 1 + terms + width
+        return cls(0, np.zeros(terms), np.zeros(width), square, square, np.zeros((side, side)))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
+
+    def moved(self, step: Array, spans: Sequence[slice]) -> "Tally":
+        """The same quadratics, expanded about θ + step."""
+        bend = self.curvature @ step
+        rise = [(self.gradient + bend / 2)[span] @ step[span] for span in spans]
+        return replace(self, value=self.value + rise, gradient=self.gradient + bend)
+
+    def shaken(self, noise: Array) -> "Tally":
+        terms = len(self.value)
+        return replace(self, value=self.value + noise[:terms], gradient=self.gradient + noise[terms:])
+
+    def magnitudes(self) -> Array:
+        """The root mean square of a row's value, for each term."""
+        return np.sqrt(self.moments.diagonal()[1 : 1 + len(self.value)] / self.moments[0, 0])
+
+    def covariance(self) -> Array:
+        """That of the sums `value` and `gradient`, joined."""
+        means = self.moments[0, 1:] / self.moments[0, 0]
+        return self.count * (self.moments[1:, 1:] / self.moments[0, 0] - np.outer(means, means))
+
+
+class _Look:
+    """One term on one batch, and how much each row matters to its matrices."""
+
+    def __init__(self, term: Term, batch: Batch, directions: Array):
+        self.chunk = chunk = Chunk(term, batch)
+        moves = chunk.moves(directions)
+        self.z = moves[0] + chunk.offset
+        self.values, self.slopes = chunk.losses(self.z)
+        sketched = moves[1:].reshape(-1, chunk.count)
+        self.leverage = np.minimum(chunk.weight * np.einsum("kn,kn->n", sketched, sketched), 1)
+        self.curvature = cast(SmoothLoss, term.loss).curvature(self.z)
+        self.bend = chunk.weight * _trace(self.curvature)
+        self.pull = _relative((np.atleast_2d(self.slopes) ** 2).sum(axis=0))
+
+    def importance(self) -> Array:
+        return (1 + _relative(self.leverage)) * (1 + _relative(self.bend) + self.pull)
+
+    def matrices(self, rows: Array, weight: Array) -> tuple[Array, Array, Array]:
+        """The curvature and metric, estimated from these weighted rows, and each one's gradient."""
+        chunk = self.chunk.take(rows)
+        # A row's own curvature says little about a direction that it alone explores. This adds about one
+        # typical row's worth in every direction, which keeps steps short there and fades elsewhere.
+        damping = self.bend.mean() / chunk.term.scores * (self.leverage * (1 + self.pull))[rows]
+        if isinstance(self.curvature, Curvature):
+            diagonal, vector, sign = self.curvature.take(rows)
+            diagonal = np.zeros_like(vector) if diagonal is None else chunk.weight * diagonal
+            own = Curvature(diagonal + damping, np.sqrt(chunk.weight) * vector, sign)
+        else:
+            own = chunk.weight * self.curvature[rows] + damping
+        gradients = dense(chunk.jacobian(self.slopes[..., rows] * np.sqrt(weight)))
+        return chunk.gram(own, weight), metric(chunk, weight), gradients
+
+
+def fold(
+    terms: Sequence[Term], directions: Sequence[Array], batch: Batch, keep: float, rng: np.random.Generator
+) -> Tally:
+    """Values and gradients from all rows, and matrices from about `keep` of them, drawn by importance.
+
+    Each term's directions are its θ, then its leverage sketch. Its loss must have a curvature.
+    """
+    count = row_count(batch)
+    looks = [_Look(term, batch, own) for term, own in zip(terms, directions, strict=True)]
+    value = np.array([look.values.sum() for look in looks])
+    gradient = np.concatenate([look.chunk.adjoint(look.slopes) for look in looks])
+    chance = np.ones(count)
+    if keep < count:
+        chance = np.minimum(keep / count * _relative(sum(look.importance() for look in looks)), 1)
+    rows = np.flatnonzero(~(rng.random(count) >= chance))
+    weight = 1 / chance[rows]
+    curvatures, metrics, gradients = zip(*(look.matrices(rows, weight) for look in looks), strict=True)
+    root = np.sqrt(weight)
+    noise = np.column_stack([root, *(root * look.values[rows] for look in looks), *gradients])
+    return Tally(count, value, gradient, block_diag(*curvatures), block_diag(*metrics), noise.T @ noise)
+
+
+def metric(chunk: Chunk, weight: Array | float = 1.0) -> Array:
+    """Σ weight·JᵀJ over the chunk's rows, with the term's own weights too."""
+    ones = np.ones((chunk.term.scores, chunk.count))
+    return chunk.gram(Curvature(ones, 0 * ones, 1.0) if len(ones) > 1 else ones[0], chunk.weight * weight)
+
+
+def _trace(curvature: Array | Curvature) -> Array:
+    if not isinstance(curvature, Curvature):
+        return curvature
+    diagonal, vector, sign = curvature
+    return np.abs(sign * vector**2 + (0.0 if diagonal is None else diagonal)).sum(axis=0)
+
+
+def _relative(sizes: Any) -> Array:
+    mean = sizes.mean()
+    return sizes / mean if mean > 0 else sizes
