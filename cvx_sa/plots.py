@@ -57,14 +57,16 @@ def plot_comparison(comparison: "Comparison") -> Any:
         if np.isfinite(row.distance):
             marker = MARKERS[index % len(MARKERS)]
             axes.plot(seconds, np.maximum(errors, floor), color=f"C{index}", marker=marker, markevery=[-1])
+        elif row.status == "error":  # its time would only stretch the axis
+            axes.plot([], [], color=f"C{index}", marker="x", linestyle="")
         else:
-            axes.axvline(row.seconds or np.nan, color=f"C{index}", linestyle="--")
+            axes.axvline(row.seconds, color=f"C{index}", linestyle="--")
     labels = [row.solver + ("" if row.status == "optimal" else f": {row.status}") for row in comparison.rows]
     for text in figure.legend(list(axes.lines), labels, loc="outside lower center", frameon=False).texts:
         text.set_parse_math(False)
     axes.axhline(floor, color="gray", linewidth=0.8, zorder=0)
-    axes.text(0.01, floor, "the best", color="gray", va="bottom", transform=axes.get_yaxis_transform())
-    axes.set_ylim(floor / 3, 3 * max(sizes, default=100 * floor))
+    axes.text(0.01, floor / 1.2, "the best", color="gray", va="top", transform=axes.get_yaxis_transform())
+    axes.set_ylim(floor / 10, 3 * max(sizes, default=100 * floor))
     axes.set(xscale="log", yscale="log", xlabel="seconds", ylabel="distance from the best objective")
     axes.grid(alpha=0.3)
     return figure

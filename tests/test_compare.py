@@ -90,8 +90,8 @@ def test_solvers_that_hang_crash_or_fail_get_rows():
 
 
 def test_an_infeasible_point_is_not_the_best():
-    x = cp.Variable(2, nonneg=True)
-    problem = cp.Problem(cp.Minimize(x[0] + 2 * x[1]), [cp.sum(x) >= 1])
+    x = cp.Variable(2)
+    problem = cp.Problem(cp.Minimize(x[0] + 2 * x[1]), [cp.sum(x) >= 1, x >= 0])
     lax = misbehaving(lambda data: data.update(b=data["b"] + 0.25))
     cheat, exact = compare(problem, [lax, SA_IPM]).rows
     assert [cheat.objective, cheat.violation, cheat.distance] == pytest.approx([0.5, 0.25, 0.5])
