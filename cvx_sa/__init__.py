@@ -2,6 +2,7 @@
 
 from cvx_sa.backend import SA_IPM
 from cvx_sa.compare import compare
+from cvx_sa.explain import explain
 from cvx_sa.modeling.data import data
 from cvx_sa.modeling.expectation import chance, expectation, sample_average
 from cvx_sa.modeling.noisy import noisy
@@ -17,6 +18,7 @@ __all__ = [
     "compare",
     "data",
     "expectation",
+    "explain",
     "noisy",
     "sample_average",
     "smooth_abs",

@@ -1,0 +1,13 @@
+"""From a CVXPY problem to a model, and back.
+
+respell       Python loops become vector expressions
+slacks        per-row variables are replaced by what their constraints make them
+walk          reductions over rows become terms (sums, reader, compositions, terms)
+exact, small  what is left becomes the small part, through CVXPY's reductions if need be (general)
+compiled      a result becomes values and duals (recovery)
+"""
+
+from cvx_sa.compiler.compiled import Compiled
+from cvx_sa.compiler.compiler import Compiler, compile_problem
+
+__all__ = ["Compiled", "Compiler", "compile_problem"]

@@ -1,0 +1,176 @@
+"""Compiles one problem, again after each change of its Parameters."""
+
+from collections import defaultdict
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+from cvxpy.constraints import FiniteSet
+from cvxpy.problems.problem_form import make_problem_form
+from cvxpy.reductions.chain import Chain
+from cvxpy.reductions.complex2real.complex2real import Complex2Real
+from cvxpy.reductions.cvx_attr2constr import CvxAttr2Constr
+from cvxpy.reductions.dgp2dcp.dgp2dcp import Dgp2Dcp
+from cvxpy.reductions.eval_params import EvalParams
+
+from cvx_sa.arrays import Array
+from cvx_sa.compiler.affine import Affine
+from cvx_sa.compiler.compiled import Compiled, Lowering
+from cvx_sa.compiler.errors import Keep
+from cvx_sa.compiler.general import Reduced
+from cvx_sa.compiler.indices import Draws
+from cvx_sa.compiler.respell import respell
+from cvx_sa.compiler.shelf import Shelf
+from cvx_sa.compiler.slacks import Finder
+from cvx_sa.compiler.small import Assembly
+from cvx_sa.compiler.sums import FEW_ROWS
+from cvx_sa.compiler.terms import Draft, Table
+from cvx_sa.compiler.trees import COMPLEX, EXPECTATION, NOISY, Trees, operands
+from cvx_sa.compiler.walk import Walk
+from cvx_sa.model import Model, NoisyTerm, Term
+from cvx_sa.modeling.expectation import Expectation
+from cvx_sa.options import Options
+from cvx_sa.rows.columns import keys
+
+STRUCTURES = ("symmetric", "PSD", "NSD", "diag", "sparsity")
+
+
+def compile_problem(problem: Any, options: Options | None = None, gp: bool = False) -> Compiled:
+    return Compiler(problem, gp).compile(options or Options())
+
+
+class Compiler:
+    """What does not change between solves keeps its identity: the rows, and each term."""
+
+    def __init__(self, problem: Any, gp: bool = False):
+        make_problem_form(problem, gp, False)  # raises unless the problem follows the rules of DCP or DGP
+        if problem.is_mixed_integer() or any(isinstance(each, FiniteSet) for each in problem.constraints):
+            raise NotImplementedError(
+                "The problem has integer variables, and only continuous ones are supported."
+            )
+        self._problem, self._gp = problem, gp
+        self._lower()
+
+    def compile(self, options: Options, warm_start: bool = False) -> Compiled:
+        """With `warm_start`, the model starts from the variables' values."""
+        if self._lowering.chain.reductions and self._problem.parameters():
+            self._lower()  # the reductions wrote the Parameters' old values into the tree
+        self._trees.forget_changing()
+        self._shelf.forget_changing()
+        while True:
+            try:
+                return self._walk(options, warm_start)
+            except Keep as keep:
+                self._candidates = [
+                    variable for variable in self._candidates if variable.id != keep.variable_id
+                ]
+                self._slacks = self._finder.find(self._candidates)
+
+    def _lower(self) -> None:
+        problem, self._trees = self._problem, Trees()
+        roots = [problem.objective.expr, *problem.constraints]
+        reductions: list[Any] = (
+            [Complex2Real()] if any(self._trees.holds(root, COMPLEX) for root in roots) else []
+        )
+        reductions += [Dgp2Dcp()] if self._gp else []
+        if reductions or any(v.attributes[name] for v in problem.variables() for name in STRUCTURES):
+            reductions = [EvalParams(), *reductions, CvxAttr2Constr(reduce_bounds=False)]
+        chain = Chain(reductions=reductions)
+        lowered, inverse = chain.apply(problem)
+        originals = defaultdict(list)
+        if reductions:
+            for copy, original in zip(self._expectations(lowered), self._expectations(problem), strict=True):
+                originals[id(copy)].append(original)
+        self._lowering = Lowering(lowered, chain, inverse, originals)
+        self._sign = -1.0 if isinstance(lowered.objective, cp.Maximize) else 1.0
+        self._respelled = respell(lowered, self._trees)
+        self._finder = Finder(self._respelled.objective, self._sign, self._respelled.constraints, self._trees)
+        self._candidates = [
+            v for v in lowered.variables() if v.ndim <= 2 and max(v.shape, default=1) >= FEW_ROWS
+        ]
+        self._slacks = self._finder.find(self._candidates)
+        self._shelf = Shelf(self._trees)
+        self._terms: dict[Any, Term] = {}
+
+    def _expectations(self, problem: Any) -> list[Any]:
+        def inside(node: Any) -> list[Any]:
+            if isinstance(node, Expectation) or not self._trees.holds(node, EXPECTATION):
+                return [node] if isinstance(node, Expectation) else []
+            return [atom for arg in operands(node) for atom in inside(arg)]
+
+        return [atom for root in [problem.objective.expr, *problem.constraints] for atom in inside(root)]
+
+    def _walk(self, options: Options, warm_start: bool) -> Compiled:
+        tree, slacks, variables = self._respelled, self._slacks, self._lowering.problem.variables()
+        plain = options.algorithm != "auto" or self._trees.holds(tree.objective, NOISY)
+        walk = Walk(self._trees, self._shelf, self._finder, slacks, plain, options.threads)
+        small, found = walk.small, walk.found
+        walk.declare(variables)
+        declared = small.size
+        walk.minimise(tree.objective, self._sign)
+        is_tight = small.size == declared and not (slacks or found.objective or self._gp)
+        for constraint in [*tree.constraints, *(each for slack in slacks.values() for each in slack.implied)]:
+            walk.constrain(constraint)
+        needs_cvxpy = found.objective or found.constraints
+        reduced = Reduced(found.objective, found.constraints, small, walk.affine) if needs_cvxpy else None
+        declared = small.size
+        assembly = Assembly(small)
+
+        size, tables = small.size, self._tables(walk)
+        known, self._terms = self._terms, {}
+
+        def term(draft: Draft) -> Term:
+            key = draft, tables[draft.table], size
+            made = known.get(key) if key not in self._terms else None
+            self._terms[key] = made or draft.term(tables[draft.table], size)
+            return self._terms[key]
+
+        own = [(variable, walk.affine(variable)) for variable in variables if variable.id not in slacks]
+        noisy = (
+            NoisyTerm(a.flat_gradient, a.flat_value, u.sparse(size), u.constant, w) for a, u, w in found.noisy
+        )
+        start = _start(own if warm_start else [], small.scales, size)
+        return Compiled(
+            model=Model(assembly.program, tuple(map(term, found.drafts)), tuple(noisy), start),
+            sign=self._sign,
+            is_tight=is_tight and size == declared,
+            misses=list(walk.misses.found.values()),
+            slacks=slacks,
+            variables=own,
+            lowering=self._lowering,
+            respelled=tree,
+            found=found,
+            assembly=assembly,
+            reduced=reduced,
+            readings=[list(map(term, reading.drafts)) for reading in found.readings],
+            tables=tables,
+            threads=options.threads,
+        )
+
+    def _tables(self, walk: Walk) -> dict[Table, Any]:
+        """One Rows object for each number of rows, with every array that is read there."""
+        found = walk.found
+        wanted: dict[Table, set[int]] = defaultdict(set)
+        for draft in [*found.drafts, *(draft for reading in found.readings for draft in reading.drafts)]:
+            wanted[draft.table] |= draft.keys()
+        for remainder in found.remainders:
+            wanted[remainder.count].update(*(keys(share.column()) for share in remainder.marks.values()))
+        return {
+            table: table.stream
+            if isinstance(table, Draws)
+            else self._shelf.rows(own or [self._shelf.ruler(table).key])
+            for table, own in wanted.items()
+        }
+
+
+def _start(variables: list[tuple[Any, Affine]], scales: list[Affine], size: int) -> Array | None:
+    given = [(variable.value, unknowns) for variable, unknowns in variables if variable.value is not None]
+    if not (given or scales):
+        return None
+    x = np.zeros(size)
+    for value, unknowns in given:
+        x[unknowns.columns] = np.nan_to_num(np.ravel(value, order="F"), posinf=0, neginf=0)
+    for scale in scales:
+        if scale(x)[0] <= 0:
+            x[scale.columns] = (1 - scale.constant[0]) / scale.values
+    return x

@@ -1,0 +1,147 @@
+"""What a CVXPY tree holds, and the values of its constant branches, each worked out once."""
+
+import operator
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+import numpy as np
+import scipy.sparse as sp
+from cvxpy.atoms.affine.promote import Promote
+from cvxpy.atoms.affine.unary_operators import NegExpression
+from cvxpy.atoms.atom import Atom
+from cvxpy.constraints.constraint import Constraint
+from cvxpy.expressions.leaf import Leaf
+
+from cvx_sa.arrays import Array, dense
+from cvx_sa.modeling.data import Data
+from cvx_sa.modeling.expectation import Expectation
+from cvx_sa.modeling.noisy import Noisy
+from cvx_sa.modeling.stream import OUTSIDE, StreamField
+
+VARIABLE, PARAMETER, DATA, FIELD, EXPECTATION, NOISY, COMPLEX = (1 << bit for bit in range(7))
+UNKNOWN = VARIABLE | EXPECTATION | NOISY
+CHANGING = PARAMETER | DATA
+KINDS = {
+    cp.Variable: VARIABLE,
+    cp.Parameter: PARAMETER,
+    Data: DATA,
+    StreamField: FIELD,
+    Expectation: EXPECTATION,
+    Noisy: NOISY,
+}
+
+
+class Facts(NamedTuple):
+    kinds: int
+    longest: int
+    tall: int
+    node: Any  # kept alive, so that no other takes its id
+
+
+class Trees:
+    def __init__(self) -> None:
+        self._facts: dict[int, Facts] = {}
+        self._kinds: dict[type, int] = {}
+        self._values: dict[int, Any] = {}
+        self._current: dict[int, Any] = {}
+        self._diagonals: dict[int, Any] = {}
+
+    def forget_changing(self) -> None:
+        self._current.clear()
+
+    def holds(self, node: Any, kinds: int) -> bool:
+        return bool(self._survey(node).kinds & kinds)
+
+    def longest(self, node: Any) -> int:
+        """The longest axis anywhere in the tree."""
+        return self._survey(node).longest
+
+    def tall(self, node: Any) -> int:
+        """The most rows in a constant matrix of the tree that has several rows for each column."""
+        return self._survey(node).tall
+
+    def is_constant(self, node: Any) -> bool:
+        return not self._survey(node).kinds & UNKNOWN
+
+    def require_stored(self, node: Any) -> None:
+        if self.holds(node, FIELD):
+            raise ValueError(OUTSIDE)
+
+    def value(self, node: Any) -> Any:
+        """A constant branch as a dense or sparse array. It may be the caller's own."""
+        known = self._current if self.holds(node, CHANGING) else self._values
+        if id(node) not in known:
+            self.require_stored(node)
+            if node.args:
+                value = (
+                    node.numeric([self.value(arg) for arg in node.args])
+                    if node.size
+                    else np.zeros(node.shape)
+                )
+            else:
+                value = node.value if getattr(node, "sparse_idx", None) is None else node.value_sparse
+            if value is None:
+                raise cp.error.ParameterError(f"The Parameter {node.name()} has no value.")
+            known[id(node)] = (
+                value if sp.issparse(value) and node.ndim == 2 else dense(value).reshape(node.shape)
+            )
+        return known[id(node)]
+
+    def flat(self, node: Any) -> Array:
+        return np.asarray(dense(self.value(node)), dtype=float).ravel(order="F")
+
+    def diagonal(self, matrix: Any) -> Any:
+        """A constant for the diagonal of a sparse matrix that has nothing else, or None."""
+        if matrix.shape[0] != matrix.shape[1] or self.holds(matrix, CHANGING | FIELD):
+            return None
+        if id(matrix) not in self._diagonals:
+            value = self.value(matrix)
+            fits = sp.issparse(value) and value.count_nonzero() == np.count_nonzero(value.diagonal())
+            self._diagonals[id(matrix)] = cp.Constant(value.diagonal()) if fits else None
+        return self._diagonals[id(matrix)]
+
+    def number(self, node: Any) -> float | None:
+        """The value of a constant that is a scalar, or one promoted to a shape."""
+        if isinstance(node, Promote):
+            return self.number(node.args[0])
+        if node.size == 1:
+            return float(self.flat(node)[0]) if self.is_constant(node) else None
+        number = self.number(node.args[0]) if isinstance(node, NegExpression) else None
+        return None if number is None else -number
+
+    def factors(self, node: Any) -> tuple[Any, Any]:
+        """A product's constant factor and its other one. Of two constants, the smaller comes first."""
+        left, right = node.args
+        if self.is_constant(left) and not (self.is_constant(right) and self.number(right) is not None):
+            return left, right
+        return right, left
+
+    def _survey(self, node: Any) -> Facts:
+        facts = self._facts.get(id(node))
+        if facts is None:
+            if type(node) not in self._kinds:
+                self._kinds[type(node)] = sum(bit for kind, bit in KINDS.items() if isinstance(node, kind))
+            shape = getattr(node, "_shape", ())
+            kinds, longest, tall = self._kinds[type(node)], max(shape, default=1), 0
+            for below in map(self._survey, operands(node)):
+                kinds, longest, tall = kinds | below.kinds, max(longest, below.longest), max(tall, below.tall)
+            if isinstance(node, Leaf):
+                kinds |= COMPLEX if node.is_complex() else 0
+                tall = (
+                    longest if len(shape) == 2 and not kinds & VARIABLE and longest >= 4 * min(shape) else 0
+                )
+            elif not operands(node):
+                kinds |= VARIABLE | PARAMETER
+            elif not kinds & UNKNOWN and node.parameters():  # such as an exponent, which is no operand
+                kinds |= PARAMETER
+            facts = self._facts[id(node)] = Facts(kinds, longest, tall, node)
+        return facts
+
+
+def operands(node: Any) -> list[Any]:
+    """None for an expression that wraps a whole problem or its constraints."""
+    return node.args if isinstance(node, Atom | Constraint) else []
+
+
+def with_operands(node: Any, new: list[Any]) -> Any:
+    return node if all(map(operator.is_, new, operands(node))) else node.copy(new)
