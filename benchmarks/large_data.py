@@ -106,9 +106,7 @@ def under_cap(folder, rows, cap):
 def against_memory(folder, rows):
     arrays = mapped(folder, rows)
     loaded = [np.array(array, dtype=float) for array in arrays]
-    print(
-        "| model | allocated, of the file's size | relative difference from float64 in memory |\n|---|--:|--:|"
-    )
+    print("| model | allocated, of the file's size | relative difference from float64 |\n|---|--:|--:|")
     for name, model in MODELS.items():
         peak, value = allocated(model, arrays)
         reference = solve(model, loaded)[1]

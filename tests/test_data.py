@@ -80,6 +80,13 @@ def test_signs_are_those_of_a_constant(rest, last, wrap):
     assert (ours.sign, ours.is_pos()) == (theirs.sign, theirs.is_pos())
 
 
+@every_storage
+def test_products_and_column_sums(store, tmp_path):
+    constant = data(store(X, tmp_path))
+    assert np.array_equal(constant.times(X[:5].T), X @ X[:5].T)
+    assert np.array_equal(constant.column_sums, X.sum(axis=0))
+
+
 def test_scalars_and_lists():
     assert data(2).is_pos() and data(2).value == 2 and data([1, -1]).sign == "UNKNOWN"
 

@@ -1,5 +1,6 @@
 """A CVXPY constant that shares the caller's memory."""
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -58,8 +59,12 @@ class Data(cp.Constant):
 
     def times(self, right: Array) -> Array:
         """The product of this matrix and an array, from one pass."""
-        with workers(Options().threads) as pool:
-            return np.concatenate(self._rows().reduce(partial(_product, right), pool))
+        return np.concatenate(self._reduce(partial(_product, right)))
+
+    @cached_property
+    def column_sums(self) -> Array:
+        """The sum along the first axis, from one pass."""
+        return self._reduce(_column_sums)
 
     def name(self) -> str:
         return self._name or f"data({' x '.join(map(str, self.shape))})"
@@ -96,9 +101,17 @@ class Data(cp.Constant):
         settled = least < 0 < greatest or not self.shape or self.shape[0] <= HEAD
         return (least, greatest) if settled else self.extremes
 
+    def _reduce(self, fold: Callable[[Batch, int], Any]) -> Any:
+        with workers(Options().threads) as pool:
+            return self._rows().reduce(fold, pool)
+
     def _rows(self) -> Rows:
         return stored_rows({0: self.source if self.shape else self.source.reshape(1)}, {})
 
 
 def _product(right: Array, batch: Batch, start: int) -> list[Array]:
     return [dense(read(Field(0), batch) @ right)]
+
+
+def _column_sums(batch: Batch, start: int) -> Array:
+    return read(Field(0), batch).sum(axis=0)
