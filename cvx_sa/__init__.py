@@ -8,10 +8,12 @@ from cvx_sa.modeling.expectation import chance, expectation, sample_average
 from cvx_sa.modeling.noisy import noisy
 from cvx_sa.modeling.smooth_abs import smooth_abs
 from cvx_sa.modeling.stream import Stream
+from cvx_sa.online import Online
 from cvx_sa.report import Report
 
 __all__ = [
     "SA_IPM",
+    "Online",
     "Report",
     "Stream",
     "chance",

@@ -6,6 +6,7 @@ becomes FTRL-proximal and its zeros are exact.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def is_separable(model: Model) -> bool:
 class CoordinateLearner:
     """For a model that `is_separable`."""
 
-    def __init__(self, model: Model):
+    def __init__(self, model: Model, options: Options, state: Mapping[str, Array] | None = None):
         from cvx_sa.algorithms import coordinate_kernels
 
         self._kernels = coordinate_kernels
@@ -67,6 +68,9 @@ class CoordinateLearner:
         self._distance = self._curvature = self._typical = (
             0.0  # two running means, and the peak of the second
         )
+        if state is not None:
+            self.x[state["touched"]], self._summary[state["touched"]] = state["x"], state["summary"]
+            self._counters = state["counters"]
 
     def update(self, batch: Batch) -> None:
         chunk = Chunk(self._term, batch)
@@ -130,7 +134,7 @@ class CoordinateLearner:
             else _csr_arrays(read(part.data, batch))
             for part in parts
         ]
-        starts = np.sum([block[0] for block in blocks], axis=0, dtype=np.int64)
+        starts: Any = np.sum([block[0] for block in blocks], axis=0, dtype=np.int64)
         cursors, columns, values = starts[:-1].copy(), np.empty(starts[-1], np.int64), np.empty(starts[-1])
         first = 0
         for part, block in zip(parts, blocks, strict=True):
@@ -151,12 +155,13 @@ class CoordinateLearner:
         self.seen, self._swept = map(int, counters[:2])
         self.loss, self._distance, self._curvature, self._typical = map(float, counters[2:])
 
-    def result(self, report: Report) -> Result:
+    def result(self) -> Result:
         """A diagonal summary gives no bound on the gap."""
         x, small = self.x.copy(), self._small
         gradient = (self._summary[:, 0] * x + self._summary[:, 1]) / max(self.seen, 1)
         loss = self.loss if self.seen else np.nan
         duals = multipliers(small, x, gradient)
+        report = Report(samples=self.seen, passes=1.0, message="Nothing bounds the gap of so wide a model.")
         return Result(Status.LIMIT, x, small.objective(x) + loss, duals, (TermResult(loss),), report)
 
     def state(self) -> dict[str, Array]:
@@ -164,15 +169,10 @@ class CoordinateLearner:
         summary = self._summary[touched]
         return {"touched": touched, "x": self.x[touched], "summary": summary, "counters": self._counters}
 
-    def restore(self, state: Mapping[str, Array]) -> None:
-        touched = state["touched"]
-        self.x[touched], self._summary[touched] = state["x"], state["summary"]
-        self._counters = state["counters"]
-
 
 def solve_by_coordinates(model: Model, options: Options) -> Result:
     """One pass over the stream of a model that `is_separable`, until it or a budget ends."""
-    learner, monitor = CoordinateLearner(model), Monitor(options)
+    learner, monitor = CoordinateLearner(model, options), Monitor(options)
     reader = Reader(model.terms[0].rows, np.random.default_rng([options.seed, 0]))  # type: ignore[arg-type]
     cap = MAX_ROWS if options.max_samples is None and options.time_limit is None else np.inf
     monitor.report.message, next_record = "A budget ended the solve.", 0
@@ -187,8 +187,9 @@ def solve_by_coordinates(model: Model, options: Options) -> Result:
         if learner.seen > next_record:
             monitor.record(model.small.objective(learner.x) + learner.loss, np.inf, 0.0, 0.0, learner.seen)
             next_record = int(SWEEP_GROWTH * learner.seen)
-    monitor.report.message += " Nothing bounds the gap of a model this wide."
-    return learner.result(monitor.report)
+    result = learner.result()
+    monitor.report.message += f" {result.report.message}"
+    return replace(result, report=monitor.report)
 
 
 def _mean(mean: float, count: float, new: Array) -> float:

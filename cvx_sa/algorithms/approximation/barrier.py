@@ -19,7 +19,6 @@ from cvx_sa.ipm.kkt.sparse import SparseKKT
 from cvx_sa.ipm.point import Point
 from cvx_sa.ipm.program import Program
 
-BOUNDARY_FRACTION = 0.995
 DENSE_UNKNOWNS = 400
 ROUNDING = 1e-14  # a slack below this share of its row's terms may be an artefact
 BACKTRACKS = 40
@@ -36,6 +35,7 @@ class Barrier:
         self._form = form = Form(with_objective(program, nothing, nothing), self._sparse)
         self._cones, self._unit = form.cones, form.cones.unit()
         self.v, self.z = start, self._unit / form.factors
+        self.is_curved = bool(form.cones.curved)
         self.is_interior = self._is_interior(start / form.columns)
 
     def reset(self, size: float) -> None:
@@ -60,7 +60,7 @@ class Barrier:
 
     @property
     def largest_force(self) -> float:
-        """The largest multiplier times the size of its row's terms. A μ far below this is lost in rounding."""
+        """The largest multiplier times the size of its row. A μ far below this is lost in rounding."""
         return float(
             np.max(np.abs(self.z * self._unit) * self._sizes(self.v / self._form.columns), initial=0)
         )
@@ -75,8 +75,8 @@ class Barrier:
         v[form.picks[held]] = bounds[held]
         return v
 
-    def step(self, y: Array, H: Array, mu: float, cap: float) -> float:
-        """Move by the longest step, the same for v and z, within the cap and the boundaries. Returns it."""
+    def step(self, y: Array, H: Array, mu: float, cap: float, fraction: float) -> float:
+        """Move by the longest step, the same for v and z, within the cap and a fraction of the way out."""
         form, cones, columns = self._form, self._cones, self._form.columns
         H = H * (columns**2 if H.ndim == 1 else np.outer(columns, columns))
         cost = float(np.median(H if H.ndim == 1 else H.diagonal()))  # the core expects entries near 1
@@ -86,7 +86,7 @@ class Barrier:
         cones.update(s, z)
         rx, rz = -y * columns / cost - form.transposed(z), cones.target(mu, 0 * s, 0 * z) + residual - s
         dx, dz = self._direction(H / cost, x, s, z, rx, rz)
-        ds, reach = -form.times(dx), cap / BOUNDARY_FRACTION
+        ds, reach = -form.times(dx), cap / fraction
         length = cap * cones.max_step(reach * ds, reach * dz)
         for _ in range(BACKTRACKS):
             s_new, z_new = s + length * ds, z + length * dz

@@ -9,6 +9,7 @@ import numpy as np
 from cvx_sa.algorithms.approximation.methods import METHODS, InteriorPoint
 from cvx_sa.algorithms.approximation.metric import FIRST_RADIUS, Metric
 from cvx_sa.algorithms.approximation.region import lift, project
+from cvx_sa.algorithms.approximation.sources import Estimate
 from cvx_sa.arrays import Array
 from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.model import Model
@@ -18,13 +19,30 @@ FULL_METRIC_UNKNOWNS = 100
 DIVERGED = 1e100
 
 
+class Average:
+    """A weighted mean that drops the first sixteenth to quarter of the steps, with their way from the start."""
+
+    STATE = ("mean", "weight", "recent", "recent_weight")
+
+    def __init__(self, start: Array):
+        self.mean = self.recent = start
+        self.weight = self.recent_weight = 0.0
+
+    def add(self, k: int, weight: float, value: Array) -> None:
+        if k == 4 ** (k.bit_length() // 2):
+            self.mean, self.weight, self.recent_weight = self.recent, self.recent_weight, 0.0
+        self.weight, self.recent_weight = self.weight + weight, self.recent_weight + weight
+        self.mean = self.mean + weight / self.weight * (value - self.mean)
+        self.recent = self.recent + weight / self.recent_weight * (value - self.recent)
+
+
 class Iteration:
     """With the option `step` it runs as published. Without, it learns a metric and averages its points.
 
     No array is ever changed in place, so a `state` is a snapshot that costs nothing.
     """
 
-    STATE: tuple[str, ...] = ("k", "method", "metric", "average", "gradient", "weight", "diagonal")
+    STATE: tuple[str, ...] = ("k", "method", "metric", "point", "gradient", "values", "diagonal")
 
     def __init__(self, model: Model, options: Options):
         if any(
@@ -35,15 +53,15 @@ class Iteration:
                 " must be a plain term of the objective."
             )
         self._options, method = options, METHODS[options.algorithm]
-        guess = np.zeros(model.small.size) if model.start is None else model.start
+        guess = np.zeros(model.small.size) if model.start is None or options.step else model.start
         halves = 1.0 if options.step else FIRST_RADIUS
         self._lifted = lifted = lift(model.small, guess, halves if method.splits else None)
         self._adjoint = lifted.matrix.T.tocsr()
         self.method: Any = method(lifted.program, lifted.guess)
         full = method is InteriorPoint and not options.step and lifted.program.size <= FULL_METRIC_UNKNOWNS
-        self.metric = Metric(self.method.v, full)
-        self.k, self.weight = 0, 0.0
-        self.average, self.gradient = self.method.v, np.zeros(model.small.size)
+        self.metric = Metric(self.method.v, full, method.hold)
+        self.k, self.point = 0, Average(self.method.v)
+        self.gradient, self.values = Average(0 * guess), Average(np.zeros(len(model.terms)))
         self.diagonal = np.full(lifted.program.size, np.inf)  # of the last Newton matrix
 
     @property
@@ -61,11 +79,11 @@ class Iteration:
         """How many of a simulator's gradients the next one should average."""
         return self._options.batch_size or (1 if self._options.step else 1 + self.k // 100)
 
-    def advance(self, gradient: Array, samples: int) -> float:
-        """Step with the sampled terms' gradient at `query`. Returns its share of the running averages."""
+    def advance(self, estimate: Estimate) -> None:
+        """Step with an estimate of the sampled terms at `query`."""
         program, method, k = self._lifted.program, self.method, self.k + 1
         v = method.v
-        y = self._adjoint @ gradient + program.P @ v + program.q
+        y = self._adjoint @ estimate.gradient + program.P @ v + program.q
         if not method.splits:
             y += program.l1 * method.sign(v - program.kink)
         if not max(np.abs(y).max(), np.abs(v).max()) < DIVERGED:
@@ -73,15 +91,14 @@ class Iteration:
         if self._options.step:
             method.capped(y, self._cap(k))
         else:
-            self.metric.observe(k, y, v - self.average)
+            self.metric.observe(k, y, v - self.point.mean)
             H, noise = self.metric.matrix()
             method.adaptive(y, k, H, noise)
             self.diagonal = (H if H.ndim == 1 else H.diagonal()) / k
-        self.k, self.weight = k, self.weight + k * samples
-        share = k * samples / self.weight
-        self.average = self.average + share * (method.v - self.average)
-        self.gradient = self.gradient + share * (gradient - self.gradient)
-        return share
+        self.k, weight = k, k * max(estimate.samples, 1)
+        self.point.add(k, weight, method.v)
+        self.gradient.add(k, weight, estimate.gradient)
+        self.values.add(k, weight, estimate.values)
 
     def _cap(self, k: int) -> float:
         assert self._options.step is not None
@@ -93,7 +110,7 @@ class Iteration:
     def solution(self, clean: bool) -> Array:
         """The last iterate as published, or else the average; if `clean`, with exact zeros and bounds."""
         program, method = self._lifted.program, self.method
-        v = method.v if self._options.step else self.average
+        v = method.v if self._options.step else self.point.mean
         if not isinstance(method, InteriorPoint):
             v = project(program, v)
         elif clean and not self._options.step and not len(program.h):

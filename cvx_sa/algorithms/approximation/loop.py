@@ -9,7 +9,6 @@ from cvx_sa.algorithms.approximation.iteration import Iteration
 from cvx_sa.algorithms.approximation.region import with_objective
 from cvx_sa.algorithms.approximation.sources import Estimate, Sources, fold
 from cvx_sa.algorithms.monitor import Monitor
-from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.ipm.solver import solve
 from cvx_sa.model import Model
@@ -27,25 +26,23 @@ TANGENT_UNKNOWNS = 2_000  # beyond this the bound on the gap costs more than the
 
 def solve_by_approximation(model: Model, options: Options) -> Result:
     sources = Sources(model, options.seed)
-    monitor = Monitor(options, sum(rows.count for rows in sources.stored))
+    monitor = Monitor(options, sum(rows.count for rows in sources.stored) if sources.count else 1)
     with workers(options.threads) as pool, np.errstate(all="ignore"):
         for rows in sources.stored:
             require_finite(rows, pool)
         if proof := _infeasible(model):
             return proof
         iteration = Iteration(model, options)
-        values = _iterate(model, iteration, sources, monitor)
-        return _finish(model, iteration, values, sources.stored, pool, monitor)
+        _iterate(model, iteration, sources, monitor)
+        return _finish(model, iteration, sources.stored, pool, monitor)
 
 
-def _iterate(model: Model, iteration: Iteration, sources: Sources, monitor: Monitor) -> Array:
-    """Returns the running average of each row term."""
+def _iterate(model: Model, iteration: Iteration, sources: Sources, monitor: Monitor) -> None:
     options, report = monitor.options, monitor.report
-    unlimited = monitor.rows_left == np.inf and (options.time_limit is None or not sources.count)
-    steps = FIXED_STEPS if options.step or options.batch_size else GROWING_STEPS
-    steps = steps if unlimited or not sources.count else np.inf
-    values, next_record = np.zeros(len(model.terms)), 1.0
-    report.message = "A budget ended the solve."
+    unlimited = monitor.rows_left == np.inf and options.time_limit is None
+    steps: float = FIXED_STEPS if options.step or options.batch_size else GROWING_STEPS
+    steps = steps if unlimited else np.inf
+    report.message, next_record = "A budget ended the solve.", 1.0
     while iteration.k < steps and not monitor.stopped:
         most = np.floor(np.round(monitor.rows_left, 6) / max(sources.count, 1))
         if most < 1:
@@ -57,21 +54,19 @@ def _iterate(model: Model, iteration: Iteration, sources: Sources, monitor: Moni
                 raise ValueError("The stream is empty: it has no rows left.")
             report.message = "The stream ended."
             break
-        monitor.visit(estimate.samples)
+        monitor.visit(estimate.samples or 1)
         try:
-            share = iteration.advance(estimate.gradient, estimate.samples or 1)
+            iteration.advance(estimate)
         except FloatingPointError as error:
             if not iteration.k:
                 raise NotImplementedError("The objective is not finite at the starting point.") from error
             report.message = str(error)
             break
-        values += share * (estimate.values - values)
         if iteration.k >= next_record:
             monitor.record(
                 objective(model, x, estimate.values), np.inf, 0.0, iteration.method.mu, estimate.samples
             )
             next_record = 1.01 * iteration.k
-    return values if iteration.k else np.nan * values
 
 
 def _infeasible(model: Model) -> Result | None:
@@ -88,7 +83,7 @@ def _infeasible(model: Model) -> Result | None:
 
 
 def _finish(
-    model: Model, iteration: Iteration, values: Array, stored: list[Rows], pool: Workers, monitor: Monitor
+    model: Model, iteration: Iteration, stored: list[Rows], pool: Workers, monitor: Monitor
 ) -> Result:
     """Stored rows are evaluated in full at the returned point. Nothing else gives a bound on the gap."""
     x, small, report = iteration.solution(clean=not model.noisy), model.small, monitor.report
@@ -96,11 +91,12 @@ def _finish(
     def on_chunk(rows: Rows, batch: Batch, start: int) -> Estimate:
         return fold(model.terms, rows, batch, x, 1.0)
 
+    values = iteration.values.mean * (1 if iteration.k else np.nan)
     exact = Estimate(np.zeros(len(values)), np.zeros(len(x)), 0)
     for rows in stored:
         exact += rows.reduce(partial(on_chunk, rows), pool)
     values = np.where([isinstance(term.rows, Rows) for term in model.terms], exact.values, values)
-    value, gradient = objective(model, x, values), iteration.gradient
+    value, gradient = objective(model, x, values), iteration.gradient.mean
     if model.is_stored and small.size <= TANGENT_UNKNOWNS and np.isfinite(exact.gradient).all():
         report.gap = tangent_gap(small, x, exact.gradient)
     tol = STORED_TOL if monitor.options.tol is None else monitor.options.tol

@@ -4,6 +4,7 @@ A step's size comes from the user's `cap`, or else from a learnt matrix H.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -13,7 +14,7 @@ from cvx_sa.algorithms.approximation.region import bounds_as_rows, interior_poin
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Program
 
-SIGMA, LEAST_MU = 0.5, 1e-9  # of the published experiments
+SIGMA, LEAST_MU, BOUNDARY_FRACTION = 0.5, 1e-9, 0.995  # of the published experiments
 NEWTON_STEPS = 6
 ALPHA = 100.0  # of the smooth absolute value
 
@@ -22,6 +23,7 @@ class InteriorPoint:
     """The step of Carbonetto, Schmidt and de Freitas. On β± >= 0 it is their L1 delta rule."""
 
     splits = True
+    hold = 1e-6  # how firmly H holds an unknown that no gradient touches: it should follow the constraints
     STATE = ("barrier", "model", "mu")
 
     def __init__(self, program: Program, guess: Array):
@@ -40,7 +42,7 @@ class InteriorPoint:
 
     def capped(self, y: Array, cap: float) -> None:
         self.mu = max(SIGMA * self.barrier.mu, LEAST_MU)
-        self.barrier.step(y, np.ones(len(y)), self.mu, cap)
+        self.barrier.step(y, np.ones(len(y)), self.mu, cap, BOUNDARY_FRACTION)
 
     def adaptive(self, y: Array, k: int, H: Array, noise: float) -> None:
         """Cap the new gradient's share of a running mean, instead of the step.
@@ -52,16 +54,19 @@ class InteriorPoint:
         if k == 1:
             barrier.reset(float(np.abs(y).max()) or 1.0)
         self.model, H = (1 - share) * self.model + share * y, share * H
-        # One gradient moves the mean's minimum value by share·noise/k, and μ need not go far below that.
-        least = 0.01 * share * noise / (k * barrier.count)
+        # One gradient moves the mean's minimum value by about share·noise/k: μ need not go far below that.
+        most = share * noise / barrier.count
+        least = max(0.01 * most / k, 1e-11 * barrier.largest_force)
+        self.mu = max(SIGMA * barrier.mu, least)
         for _ in range(NEWTON_STEPS):
             before = barrier.v
-            self.mu = max(0.1 * barrier.mu, least, 1e-11 * barrier.largest_force)
-            length = barrier.step(self.model, H, self.mu, 1.0)
+            length = barrier.step(self.model, H, self.mu, 1.0, 0.9)
             move = barrier.v - before
             self.model = self.model + (H * move if H.ndim == 1 else H @ move)
             if length > 0.9:
                 break
+            if barrier.is_curved:  # a point too near a curved boundary cannot slide along it
+                self.mu = max(self.mu, min(4 * self.mu, most))
 
 
 class ProjectedGradient:
@@ -69,7 +74,7 @@ class ProjectedGradient:
 
     splits = True
     STATE: tuple[str, ...] = ("v",)
-    mu = 0.0
+    hold, mu = InteriorPoint.hold, 0.0
 
     def __init__(self, program: Program, guess: Array):
         self.program, self.v = program, project(program, guess)
@@ -102,6 +107,7 @@ class Smoothed(Subgradient):
 class AugmentedLagrangian(ProjectedGradient):
     """Wang and Spall's method: a gradient step on the augmented Lagrangian, and a multiplier update."""
 
+    hold = 1.0  # here the constraints act only through the gradient step
     STATE = ("v", "multipliers")
 
     def __init__(self, program: Program, guess: Array):
@@ -133,7 +139,7 @@ class AugmentedLagrangian(ProjectedGradient):
         return np.concatenate([np.zeros(cones.zero), np.maximum(s[cones.zero : linear], 0), curved])
 
 
-METHODS = {
+METHODS: dict[str, Any] = {
     "auto": InteriorPoint,
     "robbins-monro": InteriorPoint,
     "projected-gradient": ProjectedGradient,

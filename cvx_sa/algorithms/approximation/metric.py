@@ -19,7 +19,8 @@ class Metric:
 
     STATE = ("spread", "radius", "last", "drift")
 
-    def __init__(self, start: Array, full: bool):
+    def __init__(self, start: Array, full: bool, hold: float):
+        self._hold = hold
         self.spread = np.zeros((len(start),) * (1 + full))
         self.radius = FIRST_RADIUS * (1 + np.abs(start))
         self.last = self.drift = np.zeros(len(start))
@@ -30,25 +31,24 @@ class Metric:
             squares = change**2
         else:
             squares = np.diag(change**2) if k == 1 else np.outer(change, change)
-        self.spread = keep**5 * self.spread + squares
+        self.spread = keep**7 * self.spread + squares
         # Smoothing keeps an oscillation from widening the radius that drives it.
         self.drift = self.drift + (excursion - self.drift) / 4
-        self.radius = np.maximum(keep**2 * self.radius, REACH * np.abs(self.drift))
+        self.radius = np.maximum(keep**4 * self.radius, REACH * np.abs(self.drift))
         self.last = y
 
     def matrix(self) -> tuple[Array, float]:
         """H, or only its diagonal, and trace(H⁻¹·Σ Δy Δyᵀ): what all the noise is worth in the objective."""
         full = self.spread.ndim == 2
         worth = np.sqrt(self.spread.diagonal() if full else self.spread) * self.radius
-        least = FLOOR * worth.max() or 1.0
-        # An unknown that no gradient touches only follows the constraints, and H need barely hold it.
-        diagonal = np.where(worth > 0, worth, least) / self.radius**2
+        largest = worth.max() or 1.0
+        diagonal = np.where(worth > 0, worth, self._hold * largest) / self.radius**2
         if not full:
             return diagonal, float(worth.sum())
         # Far smaller entries would drown in the rounding of the matrix root, so they stay diagonal.
-        coupled = np.flatnonzero(worth > 10 * least)
+        coupled = np.flatnonzero(worth > 10 * FLOOR * largest)
         H, block, radii = np.diag(diagonal), (coupled[:, None], coupled), self.radius[coupled]
         squares, axes = np.linalg.eigh(self.spread[block] * np.outer(radii, radii))
         axes /= radii[:, None]
-        H[block] = (axes * np.sqrt(np.maximum(squares, least**2))) @ axes.T
+        H[block] = (axes * np.sqrt(np.maximum(squares, (FLOOR * largest) ** 2))) @ axes.T
         return H, float(worth.sum())

@@ -28,7 +28,7 @@ class Lifted:
 
 
 def lift(small: Program, guess: Array, halves: float | None) -> Lifted:
-    """Write x − kink = β₊ − β₋ under the L1 penalty, with the smaller half guessed as `halves`. None keeps x."""
+    """Write x − kink = β₊ − β₋ under the L1 penalty, guessing `halves` for the smaller. None keeps x."""
     program, _ = presolve(small)
     n, kink = program.size, program.kink
     guess = np.pad(guess, (0, n - small.size))
