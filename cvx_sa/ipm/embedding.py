@@ -5,29 +5,17 @@
 If τ stays positive then (x, s, z)/τ is optimal. If κ does, then z or x is a certificate.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from cvx_sa.arrays import Array
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT
+from cvx_sa.ipm.newton import Direction, Newton
 from cvx_sa.ipm.point import Point
 
 CORRECTORS = 2
 MANY_ROWS = 500
 SHORT = 0.1
 JOINED_MULTIPLIER = 30.0  # the path recovers faster from too large a guess than from too small a one
-
-
-class Direction(NamedTuple):
-    x: Array
-    s: Array
-    z: Array
-    tau: float
-    kappa: float
-    sigma: float
-    reach: float  # the step to the boundary
 
 
 def start(form: Form) -> Point:
@@ -55,72 +43,57 @@ def start(form: Form) -> Point:
     return Point(form, x, s, z, 1.0, s @ z / form.cones.degree if form.cones.degree else 1.0)
 
 
-class Newton:
-    """The linearised equations at a point, with τ and κ eliminated."""
+def correct(newton: Newton, sigma: float, predictor: Direction, weight: float) -> Direction:
+    """Aim at σμ, allowing for this much of the predictor's second-order error."""
+    p, cones = newton.point, newton.form.cones
+    mu, rows = sigma * p.mu, cones.linear
+    target = cones.target(mu, weight * predictor.s, predictor.z)
+    tau_target = p.tau * p.kappa - mu + weight * predictor.tau * predictor.kappa
+    d = newton.direction(sigma, target, tau_target)
+    # Among many rows a few always block the step. Gondzio's correctors pull those back towards σμ.
+    for _ in range(CORRECTORS if cones.orthant.degree >= MANY_ROWS else 0):
+        if d.reach > 0.9:
+            break
+        aim = min(d.reach + 0.5, 1)
+        pairs = (p.s[rows] + aim * d.s[rows]) * (p.z[rows] + aim * d.z[rows])
+        target[rows] -= np.maximum(np.clip(pairs, mu / 3, 3 * mu) - pairs, -3 * mu) / p.z[rows]
+        longer = newton.direction(sigma, target, tau_target)
+        if not longer.reach > 1.01 * d.reach:
+            break
+        d = longer
+    return d
 
-    def __init__(self, kkt: KKT, point: Point) -> None:
-        self.kkt, self.point, self.cones = kkt, point, point.form.cones
-        self.cones.update(point.s, point.z)
-        kkt.factor(point)
-        # The response to dτ = τ is the point itself plus this small correction, which is free of cancellation.
-        vx, vz, Hvz = kkt.solve(-point.rx, 2 * point.s - point.rz)
-        self.response = vx + point.x, -point.s - Hvz, vz + point.z
-        # The third equation follows from the others and from complementarity, which is the more accurate form.
-        self.products = point.sz + point.tau * point.kappa
-        self.stiffness = point.rx @ vx - point.rz @ vz - self.products
 
-    def direction(self, sigma: float, target: Array, tau_target: float) -> Direction:
-        """Shrink the residuals by σ, with ds + H dz = −target and κ dτ + τ dκ = −tau_target."""
-        p, (vx, vs, vz) = self.point, self.response
-        ux, uz, Huz = self.kkt.solve((sigma - 1) * p.rx, target + (sigma - 1) * p.rz)
-        growth = (tau_target + p.z @ target + (sigma - 1) * self.products - p.rx @ ux + p.rz @ uz) / self.stiffness
-        ds, dz = growth * vs - target - Huz, uz + growth * vz
-        dkappa = -tau_target / p.tau - growth * p.kappa
-        reach = min(self.cones.max_step(ds, dz), -1 / min(growth, dkappa / p.kappa, -1))
-        return Direction(ux + growth * vx, ds, dz, growth * p.tau, dkappa, sigma, reach)
-
-    def corrected(self, sigma: float, predictor: Direction, weight: float) -> Direction:
-        """Aim at σμ, allowing for this much of the predictor's second-order error."""
-        p, mu, rows = self.point, sigma * self.point.mu, self.cones.linear
-        target = self.cones.target(mu, weight * predictor.s, predictor.z)
-        tau_target = p.tau * p.kappa - mu + weight * predictor.tau * predictor.kappa
-        d = self.direction(sigma, target, tau_target)
-        # Among many rows a few always block the step. Gondzio's correctors pull those back towards σμ.
-        for _ in range(CORRECTORS if self.cones.orthant.degree >= MANY_ROWS else 0):
-            if d.reach > 0.9:
-                break
-            aim = min(d.reach + 0.5, 1)
-            pairs = (p.s[rows] + aim * d.s[rows]) * (p.z[rows] + aim * d.z[rows])
-            target[rows] -= np.maximum(np.clip(pairs, mu / 3, 3 * mu) - pairs, -3 * mu) / p.z[rows]
-            longer = self.direction(sigma, target, tau_target)
-            if not longer.reach > 1.01 * d.reach:
-                break
-            d = longer
-        return d
-
-    def step(self, d: Direction) -> float:
-        """A step that stays inside the cones, and near enough to the central path."""
-        if not self.cones.curved:
-            return 0.999 * d.reach
-        step = 0.99 * d.reach
-        while step > SHORT / 100:
-            s, z = self.point.s + step * d.s, self.point.z + step * d.z
-            if self.cones.is_central(s, z, s @ z / self.cones.degree):
-                break
-            step *= 0.8
-        return step
+def step_length(p: Point, d: Direction) -> float:
+    """A step that stays inside the cones, and near enough to the central path."""
+    cones = p.form.cones
+    if not cones.curved:
+        return 0.999 * d.reach
+    step = 0.99 * d.reach
+    while step > SHORT / 100:
+        s, z = p.s + step * d.s, p.z + step * d.z
+        if cones.is_central(s, z, s @ z / cones.degree):
+            break
+        step *= 0.8
+    return step
 
 
 def advance(kkt: KKT, p: Point) -> tuple[Point, float]:
     """One Mehrotra step, and the factor by which it would shrink the residuals in exact arithmetic."""
     newton = Newton(kkt, p)
     predictor = newton.direction(0, p.s, p.tau * p.kappa)
-    d = newton.corrected((1 - predictor.reach) ** 3, predictor, 1)
-    step = newton.step(d)
+    d = correct(newton, (1 - predictor.reach) ** 3, predictor, 1)
+    step = step_length(p, d)
     if step < SHORT:
         # The point is off centre, where the predictor misleads.
-        centring = newton.corrected(max(d.sigma, 0.7), predictor, 0)
-        if (longer := newton.step(centring)) > step:
+        centring = correct(newton, max(d.sigma, 0.7), predictor, 0)
+        if (longer := step_length(p, centring)) > step:
             d, step = centring, longer
-    moved = p.x + step * d.x, p.s + step * d.s, p.z + step * d.z, p.tau + step * d.tau, p.kappa + step * d.kappa
+    moved = (
+        p.x + step * d.x,
+        p.s + step * d.s,
+        p.z + step * d.z,
+        p.tau + step * d.tau,
+        p.kappa + step * d.kappa,
+    )
     return Point(p.form, *moved), 1 - step * (1 - d.sigma)

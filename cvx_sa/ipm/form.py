@@ -31,6 +31,10 @@ class Block:
     def magnitudes(self) -> Matrix:
         return abs(self.matrix)
 
+    @cached_property
+    def transpose(self) -> Matrix:
+        return self.matrix.T
+
 
 class Form:
     def __init__(self, program: Program, sparse: bool) -> None:
@@ -166,7 +170,9 @@ class Form:
         picked = z[self.pick_rows] if absolute else self.signs * z[self.pick_rows]
         result = np.bincount(self.picks, picked, self.n) if len(picked) else np.zeros(self.n)
         for block in self.blocks:
-            np.add.at(result, block.columns, z[block.rows] @ (block.magnitudes if absolute else block.matrix))
+            np.add.at(
+                result, block.columns, (block.magnitudes.T if absolute else block.transpose) @ z[block.rows]
+            )
         return result
 
     def times(self, x: Array, absolute: bool = False) -> Array:

@@ -18,7 +18,7 @@ Watch = Callable[[float, float, float, float], bool | None]
 MAX_ITERATIONS = 300
 PATIENCE = 8  # iterations without progress
 FINISHING_STEPS = 4
-CERTAIN, CONVINCING = 1e-13, 1e-8  # a certificate that ends the solve, and one that explains a stall
+CERTAIN, CONVINCING = 1e-13, 1e-10  # a certificate that ends the solve, and one that explains a stall
 USABLE = 1e-4  # the largest relative error of an inaccurate answer
 
 
@@ -82,11 +82,15 @@ class Path:
     def _conclude(self, status: Status, convincing: float) -> Solution:
         quality = self.best[2]
         if quality.error <= 1:
-            return self._finish(FINISHING_STEPS if status is not Status.LIMIT and self.judge.gap is None else 0)
+            return self._finish(
+                FINISHING_STEPS if status is not Status.LIMIT and self.judge.gap is None else 0
+            )
         for kind, (error, point) in self.certificates.items():
             if error <= convincing:
                 return self._certificate(kind, point)
-        near = self.judge.gap is not None or quality.gap <= USABLE * max(abs(quality.objective), self.form.cost)
+        near = self.judge.gap is not None or quality.gap <= USABLE * max(
+            abs(quality.objective), self.form.cost
+        )
         usable = near and quality.residual <= max(USABLE, self.tol)
         return self._answer(status if usable or status is Status.LIMIT else Status.FAILED, None)
 

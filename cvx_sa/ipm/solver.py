@@ -7,6 +7,7 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Matrix
 from cvx_sa.ipm.active_set import places_of, solve_on_face
+from cvx_sa.ipm.auxiliary import constraints_only, rays_only
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import require_memory
 from cvx_sa.ipm.kkt.dense import DenseKKT
@@ -36,13 +37,24 @@ def solve(
     with np.errstate(all="ignore"):
         if _has_faces(program) and (solution := _guess(program, tol, gap, warm)):
             return solution
-        solution = _from_interior(program, tol, gap, watch)
-        if solution.status is Status.UNBOUNDED and program.violation(np.zeros(program.size)) > 0:
-            # A ray of descent proves nothing unless some point is feasible.
-            check = _from_interior(_constraints_only(program), tol, np.inf, None)
-            if check.status is Status.INFEASIBLE:
-                return replace(check, iterations=solution.iterations + check.iterations)
+        solution, diverged = _from_interior(program, tol, gap, watch)
+        return _diagnose(program, tol, solution) if diverged else solution
+
+
+def _diagnose(program: Program, tol: float, solution: Solution) -> Solution:
+    """Explain iterates that ran away. A ray of descent proves nothing unless some point is feasible."""
+    if solution.status in (Status.INFEASIBLE, Status.LIMIT):
         return solution
+    if program.violation(np.zeros(program.size)) > 0:
+        check, _ = _from_interior(constraints_only(program), tol)
+        if check.status is Status.INFEASIBLE:
+            return replace(check, iterations=solution.iterations + check.iterations)
+    if solution.status is not Status.UNBOUNDED and program.P.diagonal().any():
+        check, _ = _from_interior(rays_only(program), tol)
+        if check.status is Status.UNBOUNDED:
+            duals = replace(check.duals, z=np.zeros(len(program.h)))
+            return replace(check, duals=duals, iterations=solution.iterations + check.iterations)
+    return solution
 
 
 def _entries(matrix: Matrix) -> int:
@@ -83,26 +95,22 @@ def _guess(program: Program, tol: float, gap: float | None, warm: Solution | Non
     return None
 
 
-def _from_interior(program: Program, tol: float, gap: float | None, watch: Watch | None) -> Solution:
+def _from_interior(
+    program: Program, tol: float, gap: float | None = None, watch: Watch | None = None
+) -> tuple[Solution, bool]:
+    """The answer, and whether the iterates ran away from every optimum."""
     regular, restore = presolve(program)
-    sparse, n = _is_sparse(regular), program.size
+    sparse, n = _is_sparse(regular) and regular.size > 0, program.size
     form = Form(regular, sparse)
     path = Path(form, SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
     found = path.follow(watch)
     if found.places is None:
-        return replace(found, x=found.x[:n], duals=restore(found.duals))
+        return replace(found, x=found.x[:n], duals=restore(found.duals)), True
     x, places = np.clip(found.x[:n], program.lower, program.upper), found.places[:n]
     if found.status is not Status.LIMIT and _has_faces(program):
         z = restore(replace(found.duals, z=path.binding_multipliers())).z
         polished = solve_on_face(program, tol, gap, places, x, z, POLISHING_ROUNDS)
         if polished and (polished.status is Status.OPTIMAL or found.status is not Status.OPTIMAL):
-            return replace(polished, iterations=found.iterations)
-    return replace(found, x=x, duals=restore(found.duals), places=places)
-
-
-def _constraints_only(program: Program) -> Program:
-    hinges = tuple(
-        replace(block, weight=0 * block.weight) if block.weight is not None and block.row is None else block
-        for block in program.hinges
-    )
-    return replace(program, P=0 * program.P, q=0 * program.q, l1=0 * program.l1, hinges=hinges)
+            return replace(polished, iterations=found.iterations), False
+    diverged = found.status is not Status.OPTIMAL and path.point.kappa > path.point.tau
+    return replace(found, x=x, duals=restore(found.duals), places=places), diverged

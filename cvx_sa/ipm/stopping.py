@@ -68,4 +68,4 @@ class Judge:
 
 def certificate_error(residual: float, margin: float, size: float) -> float:
     """residual / margin, discounted once the residual is mere rounding, which a thin margin cannot outrun."""
-    return min(residual / margin, max(1e-5 * residual / margin, 1e5 * residual / size))
+    return min(residual / margin, max(1e-7 * residual / margin, 1e4 * residual / size))

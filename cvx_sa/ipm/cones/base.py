@@ -17,7 +17,7 @@ class Cone(ABC):
     sizes: Array  # rows of each cone
     degree: int
     unit: Array  # s = z = unit is on the central path at μ = 1
-    lifted_signs: Array = np.zeros(0)  # pivot signs of the extra unknowns that keep H sparse
+    lifted = 0  # extra unknowns that keep H sparse
 
     @abstractmethod
     def excess(self, s: Array) -> Array:

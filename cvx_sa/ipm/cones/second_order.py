@@ -17,7 +17,7 @@ class SecondOrder(Cone):
         self.unit[self.heads] = 1
         self.tail = 1 - self.unit
         self.mirror = self.unit - self.tail
-        self.lifted_signs = np.repeat([1.0, -1.0], self.degree)
+        self.lifted = 2 * self.degree
 
     def _sum(self, v: Array) -> Array:
         return np.add.reduceat(v, self.heads, axis=-1)
@@ -93,4 +93,4 @@ class SecondOrder(Cone):
     def entries(self) -> Array:
         stretch = self.eta * self._each(np.sqrt(self.rho**2 - 1)) * self.p
         squeeze = self.eta * self._each(np.sqrt(1 - self.rho**-2)) * self.m
-        return np.concatenate([self.eta**2, -self.lifted_signs, stretch, squeeze])
+        return np.concatenate([self.eta**2, np.repeat([-1.0, 1.0], self.degree), stretch, squeeze])

@@ -5,13 +5,11 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.ipm.form import Form
-from cvx_sa.ipm.kkt.base import KKT, refine
+from cvx_sa.ipm.kkt.base import KKT
 from cvx_sa.ipm.kkt.bordered import Bordered
 from cvx_sa.ipm.point import Point
 
 CHUNK_ENTRIES = 65_536  # a scaled chunk of rows stays in cache for its Gram product
-SHIFT = 1e-14  # relative to the diagonal
-FLOOR = 1e-13
 
 
 def gram(matrix: Matrix, weights: Array) -> Array:
@@ -36,7 +34,7 @@ class DenseKKT(KKT):
         dz1 = d·e + d·h2·c,    dz2 = −d·e + d·h1·c,    dt = d·h2·(e − h1·c) − r2
     """
 
-    careful = False
+    shift, careful = 1e-13, False
 
     def __init__(self, form: Form) -> None:
         self.form = form
@@ -51,7 +49,6 @@ class DenseKKT(KKT):
 
     def factor(self, point: Point) -> None:
         form, cones, n = self.form, self.form.cones, self.form.n
-        self.point = point
         self.h = h = np.concatenate([np.zeros(cones.linear.start), cones.orthant.ratio])
         self.h1, h2 = h[form.soft_rows], h[form.t_rows]
         self.d = d = h[: form.t_rows.start].copy()
@@ -76,9 +73,9 @@ class DenseKKT(KKT):
             z[form.soft_rows][span] = weights * self.share1[span]
             border[place] += form.live_transposed(z)
             corner[place] += (weights * self.h1[span]) @ z[form.soft_rows][span]
-        self.factors = Bordered(M, border, corner, SHIFT, FLOOR)
+        self.factors = Bordered(M, border, corner, self.shift / 10, self.shift)
 
-    def _eliminate(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
+    def solve(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
         form, n, curved = self.form, self.form.n, self.form.cones.curved
         soft, live = form.soft_rows, slice(form.t_rows.start)
         rt, r2 = rx[n:], rz[form.t_rows]
@@ -110,26 +107,3 @@ class DenseKKT(KKT):
         for (cone, rows), whitened, v in zip(curved, self.whitened, white, strict=True):
             dz[rows], scaled[rows] = cone.unwhiten(dx @ whitened - v), e[rows]
         return np.concatenate([dx, dt]), dz, scaled
-
-    def solve(self, rx: Array, rz: Array) -> tuple[Array, Array, Array]:
-        first = self._eliminate(rx, rz)
-        if not self.careful:
-            return first
-        # The eliminated equations hold by construction, so only those that were factored need refining.
-        form, n, cuts = self.form, self.form.n, [len(rx), len(rx) + len(rz)]
-
-        def correct(residual: Array) -> Array:
-            ex, ez = np.zeros(len(rx)), np.zeros(len(rz))
-            ex[:n], ez[self.kept] = residual[:n], residual[n:]
-            return np.concatenate(self._eliminate(ex, ez))
-
-        def multiply(solution: Array) -> Array:
-            dx, dz, scaled = solution[: cuts[0]], solution[cuts[0] : cuts[1]], solution[cuts[1] :]
-            rows = form.times(dx)[self.kept] - scaled[self.kept] if len(self.kept) else []
-            return np.concatenate([form.curvature(dx[:n]) + form.live_transposed(dz), rows])
-
-        rhs = np.concatenate([rx[:n], rz[self.kept]])
-        point = self.point
-        scales = np.concatenate([point.column_scales[:n], (point.row_scales + point.s)[self.kept]])
-        solution, _ = refine(correct, multiply, rhs, np.concatenate(first), scales)
-        return solution[: cuts[0]], solution[cuts[0] : cuts[1]], solution[cuts[1] :]
