@@ -4,9 +4,9 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import dask
@@ -24,6 +24,7 @@ from cvx_sa.rows.threads import Workers, serial_blas
 S = TypeVar("S")
 
 FAN_IN = 16  # sums joined by one task
+SCRATCH_BYTES, HEAP_PIECE = 2**25, 120_000  # glibc puts a larger piece outside the heap
 QUIET_SECONDS = 1  # a shorter pass shows no progress bar
 
 
@@ -54,6 +55,10 @@ class DaskRows(Rows):
                 tasks.append(dask.delayed(_take_block)(list(self.arrays), blocks, own - start))
         pieces = _compute(dask.delayed(list)(tasks))
         return {key: _stack([piece[key] for piece in pieces]) for key in self.arrays}
+
+    def sample_limit(self, unknowns: int) -> float:
+        """A sample travels to the client, so it grows only as the square root of the rows."""
+        return 8 * math.sqrt(self.count * unknowns)
 
     def slice(self, start: int, stop: int) -> Batch:
         return self.take(np.arange(start, min(stop, self.count)))
@@ -87,8 +92,20 @@ def _take_block(keys: list[int], blocks: list[Any], indices: Array) -> Batch:
 
 def _fold_block(keys: list[int], blocks: list[Any], fold: _Opaque, first: int) -> Any:
     rows = Rows(dict(zip(keys, blocks, strict=True)))
-    with serial_blas:
+    with serial_blas, _scratch_heap():
         return rows.reduce(lambda batch, start: fold.value(batch, first + start), Workers())
+
+
+@contextmanager
+def _scratch_heap() -> Iterator[None]:
+    """Holds a gap open in the heap, where the temporaries of one chunk after another reuse the same pages.
+
+    Dask starts its workers with glibc set to give freed memory back at once. Every temporary then faults
+    its pages in anew, which triples the time of a pass. glibc keeps a gap that lies below memory in use.
+    """
+    pieces = [np.empty(HEAP_PIECE, np.uint8) for _ in range(SCRATCH_BYTES // HEAP_PIECE)]
+    pieces[:] = [max(pieces, key=lambda piece: piece.__array_interface__["data"])]
+    yield
 
 
 def _add(sums: list[Any]) -> Any:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
-from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.access import reader
+from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.threads import Workers
 
 S = TypeVar("S")
@@ -31,6 +31,10 @@ class Rows:
     def take(self, indices: Array) -> Batch:
         """The rows at these sorted indices, in memory."""
         return {key: own.take(indices) for key, own in self._readers.items()}
+
+    def sample_limit(self, unknowns: int) -> float:
+        """The most rows that are worth taking as a sample."""
+        return self.count
 
     def slice(self, start: int, stop: int) -> Batch:
         """Consecutive rows, without a copy where the storage allows."""
