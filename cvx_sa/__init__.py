@@ -9,6 +9,7 @@ from cvx_sa.modeling.noisy import noisy
 from cvx_sa.modeling.smooth_abs import smooth_abs
 from cvx_sa.modeling.stream import Stream
 from cvx_sa.online import Online
+from cvx_sa.oracles import oracles
 from cvx_sa.report import Report
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "expectation",
     "explain",
     "noisy",
+    "oracles",
     "sample_average",
     "smooth_abs",
 ]

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix, dense
-from cvx_sa.ipm.program import Hinges, Program
+from cvx_sa.ipm.program import Duals, Hinges, Program
 
 DENSE_ENTRIES = 250_000  # below this a sparse matrix costs more to build than it saves
 
@@ -23,6 +23,9 @@ class Row:
 
     def add(self, columns: Array, values: Array) -> None:
         self.entries.append((columns, values))
+
+    def multiplier(self, duals: Duals) -> float:
+        return 1.0 if self.index is None else float(duals.z[self.index])
 
     def vector(self, size: int) -> Array:
         total = np.zeros(size)

@@ -10,6 +10,7 @@ from cvx_sa.algorithms.fold import Request, Summary
 from cvx_sa.algorithms.remainders import LiveRows
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Program
+from cvx_sa.losses.piecewise_linear import Nonpositive
 
 ROUNDING = 32 * np.finfo(float).eps
 CANCELLATION = 1e-3  # an objective counts as no smaller than this share of the parts that add up to it
@@ -23,9 +24,13 @@ class Prices:
     sums: Mapping[int, float] = field(default_factory=dict)  # by bounding unknown
     rows: Mapping[int, float] = field(default_factory=dict)  # by the position of a row constraint's term
 
-    def raised_to(self, other: "Prices", factor: float) -> "Prices":
+    def raised_to(self, other: "Prices", factor: float, ease: bool) -> "Prices":
+        """Prices that never fall rule out cycles. `ease` lets the wild multipliers of early steps fade."""
+
         def larger(old: Mapping[int, float], new: Mapping[int, float]) -> dict[int, float]:
-            return {key: max(old.get(key, 0.0) / 4, factor * price) for key, price in new.items()}
+            return {
+                key: max(old.get(key, 0.0) / (4 if ease else 1), factor * price) for key, price in new.items()
+            }
 
         return Prices(other.objective, larger(self.sums, other.sums), larger(self.rows, other.rows))
 
@@ -84,6 +89,19 @@ class Centre:
         sums = sum(price * self.excesses[bound] for bound, price in prices.sums.items())
         return sums + sum(price * self.summaries[k].excess for k, price in prices.rows.items())
 
+    def repair_cost(self, prices: Prices) -> float:
+        """What meeting the constraints may add to the objective. One violation can move all that share it."""
+        rows = [
+            (price, self.summaries[k].excess, self.summaries[k].typical_score)
+            for k, price in prices.rows.items()
+        ]
+        sums = [(price, self.excesses[bound], self.scales[bound]) for bound, price in prices.sums.items()]
+        return sum(
+            max((excess / scale for _, excess, scale in kind if excess), default=0.0)
+            * sum(price * scale for price, _, scale in kind)
+            for kind in (rows, sums)
+        )
+
     def merit(self, prices: Prices) -> float:
         return prices.objective * self.objective + self.penalty(prices) if self.finite else np.inf
 
@@ -113,6 +131,6 @@ class Centre:
         ]
 
     def _total(self, bound: int | None, numbers: list[float]) -> float:
-        return sum(
-            n for request, n in zip(self.requests, numbers, strict=True) if request.term.bound == bound
-        )
+        terms = (request.term for request in self.requests)
+        pairs = zip(terms, numbers, strict=True)
+        return sum(n for term, n in pairs if term.bound == bound and not isinstance(term.loss, Nonpositive))

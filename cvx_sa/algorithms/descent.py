@@ -1,36 +1,22 @@
 """Steps on one stage's rows: propose by a subproblem, accept by the true merit, and adapt."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from cvx_sa.algorithms.centre import Centre, Prices
 from cvx_sa.algorithms.estimator import Estimator
+from cvx_sa.algorithms.proposal import Proposal
 from cvx_sa.algorithms.rays import is_unbounded_along
-from cvx_sa.algorithms.remainders import LiveRows
 from cvx_sa.algorithms.subproblem import Step, solve_subproblem
 from cvx_sa.ipm.program import Status
-from cvx_sa.losses.huber import Huber, SharpHuber
 
 SUFFICIENT = 1e-4  # of the predicted decrease
 FAR = 1e-2  # a decrease, relative to the objective, after which the curvature is drawn again
 SLOW = 0.05  # a ratio of successive decreases at which sampling more pays
 MAX_ATTEMPTS = 25
-
-
-@dataclass(frozen=True)
-class Proposal:
-    centre: Centre
-    live: dict[int, LiveRows]
-    step: Step
-    prices: Prices  # the multipliers
-    decrease: float  # the most by which the subproblem lets the merit fall
-    sound: bool  # the decrease owes nothing to damping, stand-in rows or an inexact solve
-
-    @property
-    def restoring(self) -> bool:
-        """Whether it only reduces violations, because the subproblem proper had no feasible point."""
-        return self.prices.objective == 0
+APPROACH_STEPS = 4
+PATIENCE = 12  # steps that neither lower the merit nor promise less than any before
 
 
 class Descent:
@@ -40,11 +26,13 @@ class Descent:
         self.warm: Step | None = None
         self._damping = 0.0
         self._penalties = Prices()
-        self._steps = self._rays = self._backtracks = 0
+        self._steps = self._rays = self._backtracks = self._live_steps = self._idle = 0
+        self._least = np.inf
 
     def propose(self, centre: Centre, gap: float | None) -> Proposal:
         """A step whose subproblem is solved to this gap, or else the proof that the stage has no solution."""
         for _ in range(MAX_ATTEMPTS):
+            centre = self.estimator.with_live_rows(centre)
             proposal = self._solve(centre, gap)
             status = proposal.step.status
             if status in (Status.INFEASIBLE, Status.FAILED) and centre.excesses:
@@ -52,11 +40,15 @@ class Descent:
                 status = proposal.step.status
             if status not in (Status.UNBOUNDED, Status.FAILED):
                 break
+            if self._stop_approaching(steepness=1.0):
+                continue
             self._rays += 1
             if self.is_conclusive(proposal):
                 break
             if status == Status.UNBOUNDED and self._confirms_ray(centre, proposal.step):
                 break
+            if self._damping > 1e6:
+                return replace(proposal, step=replace(proposal.step, status=Status.FAILED))
             self._damping = max(10 * self._damping, 1.0)
         else:
             return replace(proposal, step=replace(proposal.step, status=Status.FAILED))
@@ -67,14 +59,23 @@ class Descent:
         estimator, centre, last = self.estimator, proposal.centre, self.last
         if last is not None and last.restoring != proposal.restoring:
             last, self._penalties = None, Prices()
-        prices = self._penalties = self._penalties.raised_to(proposal.prices, 2.0)
+        prices = self._penalties = self._penalties.raised_to(proposal.prices, 2.0, ease=self._steps < 10)
         if proposal.restoring:
             prices = replace(prices, sums=self._restoration_prices(centre))
         predicted = max(centre.penalty(prices) - proposal.step.change, 0.0)
         slow = last is not None and proposal.decrease > SLOW * last.decrease
         self.last, self._steps = proposal, self._steps + 1
+        futile = (
+            predicted < max(self.tol * centre.size, centre.merit_rounding(prices))
+            and proposal.decrease > self._least / 2
+        )
+        self._idle, self._least = futile * (self._idle + 1), min(self._least, proposal.decrease)
         self._adapt(proposal, slow)
         refresh = refresh or slow or predicted > FAR * centre.magnitude or self._backtracks > 0
+        # A sound step on kinked terms most often ends the solve, so its pass need not prepare another.
+        last_step = (
+            proposal.sound and estimator.stage.final and all(t.bounds_below for t in estimator.trackers)
+        )
 
         allowed = centre.merit(prices) + centre.merit_rounding(prices)
         sampled_kinks = not all(live.complete for live in centre.live.values())
@@ -82,14 +83,14 @@ class Descent:
         length = 1.0
         for attempt in range(1, MAX_ATTEMPTS):
             x = proposal.step.x if length == 1 else centre.x + length * (proposal.step.x - centre.x)
-            trial = estimator.evaluate(x, refresh, centre)
+            trial = estimator.evaluate(x, refresh, centre, live=not last_step)
             rise = trial.merit(prices) - allowed
             if rise <= -SUFFICIENT * length * predicted or predicted <= centre.merit_rounding(prices) > rise:
                 self._relax(length, proposal)
                 return estimator.accept(trial, centre)
             if attempt == 1 and self._pin_violated(centre, trial):
                 return centre
-            if attempt == 1 and sampled_kinks:
+            if attempt == 1 and not self._stop_approaching(steepness=1.0) and sampled_kinks:
                 self._sample_more_kinks(proposal)
             if sampled_kinks and attempt >= (4 if smooth else 2):
                 self._damping = max(self._damping, 1.0)
@@ -97,10 +98,14 @@ class Descent:
             # The minimiser of the parabola through what is known, shrinking faster after each failure.
             parabola = length * predicted / (rise + 2 * length * predicted) if predicted else 0.0
             length *= float(np.clip(parabola, 0.1**attempt if np.isfinite(rise) else 0.3, 0.5))
-            refresh = True
+            refresh, last_step = True, False
             if length < 1e-30:
                 break
         return None
+
+    @property
+    def stalled(self) -> bool:
+        return self._idle > PATIENCE
 
     def is_conclusive(self, proposal: Proposal) -> bool:
         """Whether the subproblem was the stage's problem itself."""
@@ -124,23 +129,17 @@ class Descent:
         for k, (tracker, duals) in enumerate(zip(self.estimator.trackers, step.live_duals, strict=True)):
             if tracker.constraint and duals is not None and step.status != Status.UNBOUNDED:
                 rows[k] = float(duals.sum())
-                tracker.pinned = np.union1d(
-                    tracker.pinned, centre.live[k].indices[duals > 1e-4 * duals.max()]
-                )
+                binding = np.argsort(-duals)[: 2 * len(tracker.term.shift)]
+                tracker.pinned = np.union1d(tracker.pinned, centre.live[k].indices[binding])
         multipliers = Prices(0.0 if restoring else 1.0, prices or step.multipliers, rows)
         if step.status not in (Status.OPTIMAL, Status.INACCURATE):
             return Proposal(centre, dict(centre.live), step, multipliers, np.inf, False)
         self.warm = step
         crossed = any(live.stand_ins_cross(step.x - centre.x) for live in centre.live.values())
         decrease = max(centre.penalty(multipliers) - step.least_change, 0.0)
-        return Proposal(
-            centre,
-            dict(centre.live),
-            step,
-            multipliers,
-            decrease,
-            step.status == Status.OPTIMAL and not (crossed or self._damping),
-        )
+        guessed = crossed or self._damping or any(tracker.approaching for tracker in self.estimator.trackers)
+        sound = step.status == Status.OPTIMAL and not guessed
+        return Proposal(centre, dict(centre.live), step, multipliers, decrease, sound)
 
     def _restore(self, centre: Centre, gap: float | None) -> Proposal:
         """Constraints that can only just be met are eased within the tolerance; others are approached."""
@@ -166,10 +165,28 @@ class Descent:
 
     def _adapt(self, proposal: Proposal, slow: bool) -> None:
         """Slow progress on all rows doubles the samples, so the worst case is the exact method."""
-        for tracker in self.estimator.trackers if self.estimator.stage.final and slow else ():
-            near = proposal.decrease < FAR * proposal.centre.magnitude
-            if self._steps > 3 if tracker.kinked else near:
+        final, move = self.estimator.stage.final, proposal.step.x - proposal.centre.x
+        near = proposal.decrease < FAR * proposal.centre.magnitude
+        self._live_steps += bool(proposal.live)
+        ready = []
+        for tracker in self.estimator.trackers:
+            if tracker.approaching and tracker.density is not None:
+                ready.append(
+                    8 * tracker.density.crossings_after(tracker.term.coefficients @ move) < tracker.live_rows
+                )
+            elif final and (self._live_steps > 1 if tracker.kinked else slow and near):
                 tracker.effort *= 2
+        if final and ready and all(ready):
+            self._stop_approaching(steepness=2.0)
+        elif self._steps > APPROACH_STEPS:
+            self._stop_approaching(steepness=1.0)
+
+    def _stop_approaching(self, steepness: float) -> bool:
+        """Moves every hinge from its density to live rows. False if none was on its density."""
+        approaching = [tracker for tracker in self.estimator.trackers if tracker.approaching]
+        for tracker in approaching:
+            tracker.approaching, tracker.steepness = False, steepness
+        return bool(approaching)
 
     def _relax(self, length: float, proposal: Proposal) -> None:
         self._backtracks = 0 if length == 1 else self._backtracks + 1
@@ -193,15 +210,13 @@ class Descent:
     def _sample_more_kinks(self, proposal: Proposal) -> None:
         for tracker in self.estimator.trackers:
             if tracker.kinked and not tracker.constraint:
-                tracker.effort *= 2
+                tracker.effort, tracker.steepness = 2 * tracker.effort, min(tracker.steepness, 1.0)
                 tracker.missed = tracker.term.coefficients @ (proposal.step.x - proposal.centre.x)
 
     def sharpen(self) -> bool:
-        """Treats as kinked each Huber loss of the objective. False if there is none."""
-        changed = False
-        for tracker in self.estimator.trackers:
-            loss = tracker.term.loss
-            if isinstance(loss, Huber) and np.isfinite(loss.high - loss.low) and tracker.term.bound is None:
-                tracker.use_loss(SharpHuber(loss))
-                tracker.metric, tracker.effort, self._damping, changed = None, 1.0, 0.0, True
-        return changed
+        """Lets Huber losses turn kinked, once the point is near enough to the optimum to judge them by."""
+        if self.estimator.first_stage and self._steps < 5:
+            return False
+        changed = [tracker.sharpen(regardless=self._steps >= 20) for tracker in self.estimator.trackers]
+        self._damping *= not any(changed)
+        return any(changed)

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from cvx_sa.algorithms.centre import Centre
+from cvx_sa.algorithms.density import density
 from cvx_sa.algorithms.fold import Request, Summary, fold
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.remainders import LiveRows
@@ -33,12 +34,12 @@ class Estimator:
         self.trackers = [Tracker(term, term) for term in model.terms]
         self.stage = all_rows(model.terms)
         self._tables = tables(model.terms)
-        self._known_finite = False
+        self.first_stage = self._known_finite = False
 
-    def begin(self, stage: Stage, x: Array) -> None:
-        self.stage = stage
+    def begin(self, stage: Stage, x: Array, first: bool) -> None:
+        self.stage, self.first_stage = stage, first
         for tracker in self.trackers:
-            tracker.begin_stage()
+            tracker.begin_stage(self.rows(tracker).count, first)
             if needs_extension(tracker.term.loss) and tracker.term.loss is tracker.original.loss:
                 rows = self.rows(tracker)
                 scores = Chunk(tracker.term, rows.slice(0, 1000)).scores(tracker.term.theta(x))
@@ -50,13 +51,13 @@ class Estimator:
     def factor(self, tracker: Tracker) -> float:
         return cast(Rows, tracker.term.rows).count / self.rows(tracker).count
 
-    def evaluate(self, x: Array, refresh: bool = False, before: Centre | None = None) -> Centre:
-        """Folds the stage's rows at x. `refresh` draws new curvature."""
+    def evaluate(
+        self, x: Array, refresh: bool = False, before: Centre | None = None, live: bool = True
+    ) -> Centre:
+        """Folds the stage's rows at x. `refresh` draws new curvature; `live` chooses live rows."""
         step = None if before is None else x - before.x
         requests = [
-            tracker.request(
-                x, step, self.rows(tracker).count, refresh and (tracker.smooth or step is None), self.rng
-            )
+            tracker.request(x, step, self.rows(tracker).count, refresh, live, self.rng)
             for tracker in self.trackers
         ]
         known = {} if before is None else self._quadratics(requests, before)
@@ -70,13 +71,29 @@ class Estimator:
         for k, tracker in enumerate(self.trackers):
             last = None if before is None else (before.requests[k].theta, before.summaries[k].gradient)
             tracker.learn(centre.requests[k], centre.summaries[k], last)
+            if tracker.approaching and (band := centre.summaries[k].live) is not None:
+                chunk = Chunk(tracker.term, self.rows(tracker).take(band.indices))
+                self._visit_some(chunk.count)
+                tracker.density = density(
+                    band, chunk, centre.summaries[k].typical_score, self.factor(tracker)
+                )
+                tracker.approaching = tracker.density is not None
         return centre
 
     def restart(self, x: Array) -> Centre:
         centre = self.evaluate(x, refresh=True)
         if not centre.finite:
-            raise ValueError("The model overflows at its starting point. Rescale the data.")
+            raise OverflowError("The model overflows at its starting point. Rescale the data.")
         return self.accept(centre)
+
+    def with_live_rows(self, centre: Centre) -> Centre:
+        """The centre, folded again if its pass chose no live rows and they are needed after all."""
+        pairs = zip(self.trackers, centre.summaries, strict=True)
+        if any(
+            tracker.kinked and not tracker.approaching and summary.live is None for tracker, summary in pairs
+        ):
+            return self.accept(self.evaluate(centre.x, before=centre))
+        return centre
 
     def fold(self, requests: Mapping[int, Request], counted: bool = True) -> dict[int, Summary]:
         """One pass over each set of rows that the requests, keyed by the term's position, ask about."""
@@ -104,9 +121,11 @@ class Estimator:
     def locals(self, centre: Centre, damping: float = 0.0) -> list[Local]:
         found = []
         for k, (tracker, summary) in enumerate(zip(self.trackers, centre.summaries, strict=True)):
-            live = self.live_rows(centre, k)
+            live = None if tracker.approaching else self.live_rows(centre, k)
             complete = live is not None and live.complete
             hessian = tracker.metric if tracker.smooth and not complete else None
+            if tracker.approaching and tracker.density is not None:
+                hessian = tracker.density.hessian
             if damping and (tracker.smooth or tracker.kinked) and not (complete or tracker.constraint):
                 # The unit is a tenth of the curvature of a parabola that has the term's size at these scores.
                 unit = 0.1 * (summary.magnitude or 1.0) / (summary.spread or self.stage.size)
@@ -117,12 +136,12 @@ class Estimator:
         return found
 
     def live_rows(self, centre: Centre, k: int) -> LiveRows | None:
-        tracker, candidates = self.trackers[k], centre.summaries[k].live
-        if candidates is not None and k not in centre.live:
-            rows = self.rows(tracker)
-            centre.live[k] = tracker.gather(rows, candidates, centre.requests[k].theta, self.factor(tracker))
-            if not centre.live[k].complete:
-                self.monitor.visit(int(min(len(centre.live[k].indices), self.monitor.rows_left)))
+        tracker, summary = self.trackers[k], centre.summaries[k]
+        if summary.live is not None and k not in centre.live:
+            centre.live[k] = tracker.gather(
+                self.rows(tracker), centre.requests[k], summary, self.factor(tracker)
+            )
+            self._visit_some(0 if centre.live[k].complete else len(centre.live[k].indices))
         return centre.live.get(k)
 
     def gram(self, centre: Centre, k: int) -> Array:
@@ -144,6 +163,9 @@ class Estimator:
                 tracker.use_loss(loss)
                 changed = True
         return changed
+
+    def _visit_some(self, rows: int) -> None:
+        self.monitor.visit(int(min(rows, self.monitor.rows_left)))
 
     def _quadratics(self, requests: list[Request], before: Centre) -> dict[int, Summary]:
         """Sums of squares with an exact Hessian need no pass, unless the expansion loses too many digits."""

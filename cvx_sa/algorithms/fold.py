@@ -34,6 +34,7 @@ class Request:
     curvature_rows: float = 0  # how many rows to draw for the curvature; ∞ for all
     plain: bool = False  # ask for the Gram matrix of the data instead, as a kinked loss always gets
     live_rows: int = 0
+    steepness: float = np.inf  # γ in the choice of live rows; ∞ takes just the nearest
     step: Array | None = None  # a direction in θ along which to measure the largest strain
 
 
@@ -46,8 +47,10 @@ class Summary:
     magnitude: float  # Σ |a row's share|
     sensitivity: float  # by how much the value can change, for each unit of relative error in the scores
     spread: float  # Σ z²
+    typical_score: float  # with its offset counted apart, in the chunk where that is largest
     hessian: Array | None = None
     live: Candidates | None = None
+    curved_rows: int = 0  # counted when the curvature is drawn
     excess: float = 0.0  # the worst violation of a row constraint
     strain: float = 0.0
     least: float = np.inf  # the range of an extended loss's arguments
@@ -60,8 +63,10 @@ class Summary:
             self.magnitude + other.magnitude,
             self.sensitivity + other.sensitivity,
             self.spread + other.spread,
+            max(self.typical_score, other.typical_score),
             _add(self.hessian, other.hessian),
             _add(self.live, other.live),
+            self.curved_rows + other.curved_rows,
             max(self.excess, other.excess),
             max(self.strain, other.strain),
             min(self.least, other.least),
@@ -120,6 +125,7 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
     values, slopes = chunk.losses(z)
     spread = _norm(z, z.size)
     size = spread + _norm(chunk.offset, z.size)
+    typical = size / np.sqrt(z.size)
     steepest = _norm(slopes, z.size) + (
         _norm(chunk.weight, chunk.count) if isinstance(loss, KinkedLoss) else 0
     )
@@ -132,11 +138,18 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
         found["strain"] = float(loss.strain(z, chunk.moves(request.step[None])[0]).max())
     if request.curvature_rows or request.live_rows:
         moves = None if request.sketch is None else chunk.moves(request.sketch)
-        draw = _Draw(request, chunk, z, moves, ON_KINK * size / np.sqrt(z.size), [*request.seed, start])
+        draw = _Draw(request, chunk, z, moves, ON_KINK * typical, [*request.seed, start])
         found["hessian"] = draw.curvature(total_rows) if request.curvature_rows else None
+        found["curved_rows"] = draw.curved_rows
         found["live"] = draw.candidates(start) if request.live_rows else None
     return Summary(
-        value, chunk.adjoint(slopes), float(np.abs(values).sum()), steepest * size, spread**2, **found
+        value,
+        chunk.adjoint(slopes),
+        float(np.abs(values).sum()),
+        steepest * size,
+        spread**2,
+        typical,
+        **found,
     )
 
 
@@ -146,6 +159,7 @@ class _Draw:
     def __init__(self, request: Request, chunk: Chunk, z: Array, moves: Any, on_kink: float, seed: list[int]):
         self.request, self.chunk, self.z, self.moves, self.on_kink = request, chunk, z, moves, on_kink
         self.rng = np.random.default_rng(seed)
+        self.curved_rows = 0
 
     @cached_property
     def leverage(self) -> Array:
@@ -157,6 +171,7 @@ class _Draw:
         request, chunk, z, loss = self.request, self.chunk, self.z, self.request.term.loss
         if isinstance(loss, SmoothLoss) and not request.plain:
             weight, curvature = chunk.weight, loss.curvature(z)
+            self.curved_rows = 0 if z.ndim == 2 else int(np.count_nonzero(weight * curvature))
             if isinstance(loss, KinkedLoss):
                 weight = weight * (loss.distance(z) > self.on_kink)
         else:
@@ -175,20 +190,18 @@ class _Draw:
     def candidates(self, start: int) -> Candidates:
         chunk, loss = self.chunk, self.request.term.loss
         assert isinstance(loss, KinkedLoss)
-        distances = loss.distance(self.z)
-        tied = np.flatnonzero(distances <= self.on_kink)
-        tied = tied[distances[tied] >= 0]
-        if self.moves is not None:
-            distances /= np.sqrt(self.leverage + 1e-200)
-        distances[tied] = TIE
+        distances, steepness = loss.distance(self.z), self.request.steepness
+        reaches = np.ones(chunk.count) if self.moves is None else np.sqrt(self.leverage + 1e-200)
+        keys = distances / reaches
+        near = np.flatnonzero(distances <= self.on_kink)
+        keys[near[distances[near] >= 0]] = TIE
         if np.ndim(chunk.weight):
-            distances[chunk.weight == 0] = np.inf
-        # Curvature already stands in for the far rows of a loss that is smooth there.
-        keys = distances if isinstance(loss, SmoothLoss) else distances * (1 - self.rng.random(chunk.count))
-        if isinstance(loss, Nonpositive):
-            keys = np.minimum(keys, distances)
+            keys[chunk.weight == 0] = np.inf
+        if steepness < np.inf:
+            keys *= (1 - self.rng.random(chunk.count, np.float32)) ** np.float32(1 / steepness)
         indices = np.arange(start, start + chunk.count)
-        return Candidates(self.request.live_rows, np.inf, keys, indices, distances, self.z).trimmed()
+        found = Candidates(self.request.live_rows, np.inf, keys, indices, reaches, self.z).trimmed()
+        return found.below(np.inf) if found.threshold == np.inf else found
 
 
 def _norm(values: Any, count: int) -> float:

@@ -1,8 +1,8 @@
 """The choice of live rows, by priority sampling.
 
-Each row draws the key u·distance, with u uniform and the distance from the kink measured in units of how
-far a step can move that row. The rows below a threshold τ go live, so a row does with probability
-min(1, τ / distance): surely if it is near, and otherwise as a weighted stand-in for its neighbours.
+Each row draws the key u^(1/γ)·distance, with u uniform and the distance from the kink measured in units of
+the row's reach, which is how far a step can move it. The rows below a threshold τ go live, so a row does with
+probability min(1, τ / distance)^γ: surely if it is near, and otherwise as a weighted stand-in for others.
 """
 
 from dataclasses import dataclass, replace
@@ -24,19 +24,19 @@ class Candidates:
     threshold: float
     keys: Array
     indices: Array
-    distances: Array
+    reaches: Array
     scores: Array  # rows last; carried along so that a row on its kink keeps the side that the fold saw
 
     def __add__(self, other: "Candidates") -> "Candidates":
         if other.threshold < self.threshold:
-            self = self._below(other.threshold)
+            self = self.below(other.threshold)
         else:
-            other = other._below(self.threshold)
+            other = other.below(self.threshold)
         joined = replace(
             self,
             keys=np.concatenate([self.keys, other.keys]),
             indices=np.concatenate([self.indices, other.indices]),
-            distances=np.concatenate([self.distances, other.distances]),
+            reaches=np.concatenate([self.reaches, other.reaches]),
             scores=np.concatenate([self.scores, other.scores], axis=-1),
         )
         return joined.trimmed()
@@ -45,21 +45,16 @@ class Candidates:
         if len(self.keys) <= self.places:
             return self
         room = self.places + min(int(np.count_nonzero(self.keys <= TIE)), TIES_PER_PLACE * self.places)
-        return self if len(self.keys) <= room else self._below(float(np.partition(self.keys, room)[room]))
+        return self if len(self.keys) <= room else self.below(float(np.partition(self.keys, room)[room]))
 
-    @property
-    def chances(self) -> Array:
-        """The probability with which each row was kept."""
-        return np.minimum(1.0, max(self.threshold, 0.0) / np.maximum(self.distances, TIE))
-
-    def _below(self, threshold: float) -> "Candidates":
+    def below(self, threshold: float) -> "Candidates":
         keep = np.flatnonzero(self.keys < threshold if threshold > 0 else self.keys <= threshold)
         return Candidates(
             self.places,
             threshold,
             self.keys[keep],
             self.indices[keep],
-            self.distances[keep],
+            self.reaches[keep],
             self.scores[..., keep],
         )
 

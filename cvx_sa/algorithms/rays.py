@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cvx_sa.algorithms.centre import Centre, Prices
+from cvx_sa.algorithms.centre import Centre
 from cvx_sa.algorithms.estimator import Estimator
 from cvx_sa.algorithms.fold import Request
+from cvx_sa.algorithms.proposal import Proposal
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import KinkedLoss, Loss
 from cvx_sa.losses.piecewise_linear import Nonpositive
 
 NOISE = 1e-7  # in a ray from the interior-point core
-FAR = 30  # Newton steps, each of which divides an exponential tail by e
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,19 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
     return bool(falls and all(rate <= NOISE * sizes[bound] for bound, rate in rates.items()))
 
 
-def falls_far_beyond(estimator: Estimator, centre: Centre, end: Array, prices: Prices) -> bool:
-    """Whether a Newton step can be repeated many times over, which it cannot near a minimiser."""
-    far = centre.x + FAR * (end - centre.x)
+def falls_far_beyond(estimator: Estimator, proposal: Proposal, steps: float, by: float = 0.0) -> bool:
+    """Whether the merit is lower after many times a Newton step, which it cannot be near a minimiser."""
+    centre, prices = proposal.centre, proposal.prices
+    far = centre.x + steps * (proposal.step.x - centre.x)
     if centre.small.violation(far) > 1e-6:
         return False
     trial = estimator.evaluate(far, before=centre)
-    blocked = any(
-        after.excess > now.excess for after, now in zip(trial.summaries, centre.summaries, strict=True)
-    )
-    return not blocked and trial.merit(prices) <= centre.merit(prices) + centre.merit_rounding(prices)
+    pairs = zip(trial.summaries, centre.summaries, strict=True)
+    if any(after.excess > now.excess for after, now in pairs):
+        return False
+    if any(
+        excess > centre.excesses[bound] + 1e-8 * centre.scales[bound]
+        for bound, excess in trial.excesses.items()
+    ):
+        return False
+    return trial.merit(prices) <= centre.merit(prices) + centre.merit_rounding(prices) - by

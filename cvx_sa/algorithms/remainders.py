@@ -40,17 +40,16 @@ class LiveRows:
         return bool(np.any((self.loss.slope(beyond) != self.loss.slope(self.scores)) & (self.chances < 1)))
 
 
-def add_quadratic(builder: Builder, row: Row, columns: Array, hessian: Array, size: float) -> None:
-    """Adds ½ dxᵀ H dx, expected to be about `size`."""
+def add_quadratic(builder: Builder, row: Row, columns: Array, hessian: Matrix, size: float) -> None:
+    """Adds ½ dxᵀ H dx, expected to be about `size`. A sparse H is diagonal."""
     if row.index is None:
         builder.add_square(columns, hessian)
         return
     # ½‖R dx‖² <= γv  is  ‖(R dx, v − γ/2)‖ <= v + γ/2, which is well scaled when γ is near ‖R dx‖.
-    factor, _ = _square_root(hessian)
+    factor = hessian.sqrt() if sp.issparse(hessian) else square_root(hessian)[0]
     gamma, v = np.sqrt(size) or 1.0, builder.unknowns(1)
-    ends = np.zeros((len(factor) + 2, 1))
-    ends[:2] = 1
-    constant = np.concatenate([[gamma / 2, -gamma / 2], np.zeros(len(factor))])
+    constant = np.concatenate([[gamma / 2, -gamma / 2], np.zeros(factor.shape[0])])
+    ends = (np.arange(len(constant)) < 2).astype(float)[:, None]
     builder.add_second_order([(v, ends), (columns, _below_zeros(factor))], constant, len(constant))
     row.add(v, np.array([gamma]))
 
@@ -59,7 +58,7 @@ def add_root(
     builder: Builder, row: Row, columns: Array, value: float, gradient: Array, hessian: Array
 ) -> None:
     """Adds √(F + gᵀdx + ½ dxᵀ H dx) − √F, with the first written as ‖(R dx + c, rest)‖."""
-    factor, pivots = _square_root(hessian / 2)
+    factor, pivots = square_root(hessian / 2)
     c = solve_triangular(factor[:, pivots], gradient[pivots] / 2, trans="T") if len(pivots) else np.zeros(0)
     if c @ c > value:  # a sampled H that is too small would take the quadratic below zero
         stretch = np.sqrt(c @ c / value)
@@ -134,11 +133,17 @@ def _norms(builder: Builder, row: Row, live: LiveRows) -> Inverse:
 
 
 def _sharp_huber(builder: Builder, row: Row, live: LiveRows) -> Inverse:
-    """huber(z) is the least v² + 2·high·max(z − v, 0) − 2·low·max(v − z, 0). Only for the objective."""
+    """huber(z) is the least v² + 2·high·max(z − v, 0) − 2·low·max(v − z, 0)."""
     assert isinstance(live.loss, SharpHuber)
     low, high = live.loss.huber.low, live.loss.huber.high
     own, inner = builder.unknowns(len(live.weight)), np.clip(live.scores, low, high)
-    builder.add_square(own, sp.diags_array(2 * live.weight))
+    add_quadratic(
+        builder,
+        row,
+        own,
+        sp.diags_array(2 * live.weight, format="csr"),
+        live.weight.max() * (high - low) ** 2,
+    )
     # In z − v the last two are a hinge and a linear function; less the tangent, they are as below.
     above, outer = live.scores > high, live.scores - inner
     sign, slope = np.where(above, -1.0, 1.0), 2 * live.weight * (np.where(above, high, low) - inner)
@@ -146,9 +151,9 @@ def _sharp_huber(builder: Builder, row: Row, live: LiveRows) -> Inverse:
     columns, place = np.concatenate([live.columns, own]), len(builder.hinges)
     row.add(columns, slope @ matrix)
     builder.hinges.append(
-        Hinges(scale_rows(matrix, sign), columns, sign * outer, 2 * (high - low) * live.weight)
+        Hinges(scale_rows(matrix, sign), columns, sign * outer, 2 * (high - low) * live.weight, row.index)
     )
-    return lambda duals: slope + sign * duals.hinges[place]
+    return lambda duals: slope * row.multiplier(duals) + sign * duals.hinges[place]
 
 
 def _own_unknowns(builder: Builder, row: Row, live: LiveRows) -> tuple[Array, Matrix]:
@@ -163,23 +168,28 @@ def _less_tangent(row: Row, live: LiveRows, derivative: Inverse) -> Inverse:
     row.add(
         live.columns, -sum(slope @ jacobian for slope, jacobian in zip(slopes, live.jacobians, strict=True))
     )
-    return lambda duals: derivative(duals) - slopes * (1.0 if row.index is None else duals.z[row.index])
+    return lambda duals: derivative(duals) - slopes * row.multiplier(duals)
 
 
-def _square_root(matrix: Array) -> tuple[Array, Array]:
+def square_root(matrix: Array) -> tuple[Array, Array]:
     """R of full row rank with RᵀR = matrix, and the columns in which it is upper triangular."""
     scale = np.sqrt(np.maximum(np.diag(matrix), 0.0))
     scale[scale == 0] = 1.0
-    factor, pivots, rank, _ = lapack.dpstrf(matrix / scale / scale[:, None])
+    unit = matrix / scale / scale[:, None]
+    # Without the ridge, rounding noise in the gradient along a flat direction would buy any decrease.
+    unit[np.diag_indices_from(unit)] *= 1 + 1e-14 * len(unit)
+    factor, pivots, rank, _ = lapack.dpstrf(unit)
     root = np.empty((rank, len(matrix)))
     root[:, pivots - 1] = np.triu(factor[:rank])
     return root * scale, pivots[:rank] - 1
 
 
-def _below_zeros(matrix: Array) -> Array:
-    return np.vstack([np.zeros((2, matrix.shape[1])), matrix])
+def _below_zeros(matrix: Matrix) -> Matrix:
+    zeros = np.zeros((2, matrix.shape[1]))
+    return sp.vstack([sp.csr_array(zeros), matrix]) if sp.issparse(matrix) else np.vstack([zeros, matrix])
 
 
+_square_root = square_root
 _EXACT_FORMS = {
     Hinge: _hinges,
     Nonpositive: _constraints,

@@ -3,8 +3,8 @@
 import numpy as np
 
 from cvx_sa.algorithms.centre import Centre
-from cvx_sa.algorithms.descent import Proposal
 from cvx_sa.algorithms.estimator import Estimator
+from cvx_sa.algorithms.proposal import Proposal
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35% too large
 SMALL_STRAIN = 0.2
@@ -41,9 +41,11 @@ class Judge:
         if proof is None:
             return np.inf
         if self._lower > -np.inf:
-            bracket = abs(centre.objective + centre.penalty(proof.prices) - self._lower)
-            return min(bracket, proof.decrease) if proof.centre is centre else bracket
-        return SAFETY * proof.decrease if proof.centre is centre else np.inf
+            fall = -proof.step.least_change if proof.centre is centre else np.inf
+            return abs(min(centre.objective - self._lower, fall) + centre.repair_cost(proof.prices))
+        if proof.centre is not centre:
+            return np.inf
+        return SAFETY * abs(centre.repair_cost(proof.prices) - proof.step.least_change)
 
     def gap(self, centre: Centre) -> float:
         return self.estimate(centre) if self._lower > -np.inf or self.curvature_holds(centre) else np.inf

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvx_sa.algorithms.centre import Centre
-from cvx_sa.algorithms.descent import Descent, Proposal
+from cvx_sa.algorithms.descent import Descent
 from cvx_sa.algorithms.estimator import BudgetEnded, Estimator
 from cvx_sa.algorithms.fold import Request
 from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.proposal import Proposal
 from cvx_sa.algorithms.rays import falls_far_beyond
 from cvx_sa.algorithms.stages import Stage, all_rows, stages, tables
 from cvx_sa.algorithms.stopping import Judge
@@ -24,7 +25,7 @@ from cvx_sa.rows.threads import Workers, serial_blas, workers
 
 MAX_SAMPLE_STEPS = 60
 MAX_STEPS = 150
-SHARPEN_AFTER = 15  # steps
+TAIL_STEPS = 30  # Newton steps, each of which divides an exponential tail by e
 NO_MINIMISER = (
     "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
     " that the data is separable, in whole or in part. A penalty or bounds will give it one."
@@ -85,35 +86,41 @@ class Search:
         try:
             if previous is not None and guess is previous.x and self._can_resume(previous.memory):
                 return self._finish(*self._resume(previous.memory))
-            for stage in stages(self.model.terms, self.estimator.rng, self.monitor):
-                self.estimator.begin(stage, self.x)
+            accepted = self.x
+            for position, stage in enumerate(stages(self.model.terms, self.estimator.rng, self.monitor)):
+                self.estimator.begin(stage, self.x, first=position == 0)
+                try:
+                    centre = self.estimator.restart(self.x)
+                except OverflowError:  # a sample's last step is taken on trust
+                    centre = self.estimator.restart(accepted)
                 if not stage.final:
-                    self._approach(stage)
-            return self._finish(self.estimator.restart(self.x), None)
+                    accepted = self._approach(stage, centre)
+            return self._finish(centre, None)
         except BudgetEnded:
             return self._result(Status.LIMIT, "A budget or the callback ended the solve.")
 
-    def _approach(self, stage: Stage) -> None:
+    def _approach(self, stage: Stage, centre: Centre) -> Array:
         """Steps on a sample until its noise hides the progress. A sample decides no status."""
         estimator, descent = self.estimator, Descent(self.estimator, 1e-6)
-        centre: Centre | None = estimator.restart(self.x)
         for _ in range(MAX_SAMPLE_STEPS):
-            if centre is None:
-                return
-            self.x = centre.x
-            noise = stage.noise * centre.magnitude
+            if descent.sharpen():
+                centre = estimator.restart(centre.x)
+            self.x, noise = centre.x, stage.noise * centre.magnitude
             proposal = descent.propose(centre, 0.01 * noise or None)
             self._record(centre, proposal, np.inf)
             if proposal.decrease == np.inf or (proposal.restoring and proposal.decrease < 1e-3):
-                return
+                break
             settled = proposal.decrease <= noise and not proposal.restoring
             if settled and estimator.widen(centre):
                 centre = estimator.restart(centre.x)
             elif settled or descent.is_conclusive(proposal):
                 self.x = proposal.step.x
-                return
+                break
+            elif (following := descent.advance(proposal, refresh=True)) is None:
+                break
             else:
-                centre = descent.advance(proposal, refresh=True)
+                centre = following
+        return centre.x
 
     def _finish(self, centre: Centre, warm: Step | None) -> Result:
         """Steps on all rows until they prove a status."""
@@ -123,9 +130,12 @@ class Search:
             self.centre, self.x = centre, centre.x
             tolerance = judge.tolerance(centre)
             if not self._is_solved(centre):
+                if descent.sharpen():
+                    centre = estimator.restart(centre.x)
                 proposal = self.proposal = descent.propose(
                     centre, 0.01 * max(tolerance, centre.rounding) or None
                 )
+                centre = self.centre = proposal.centre
                 judge.hear(proposal)
             self._record(centre, proposal, judge.gap(centre))
             if proposal.step.status == Status.INFEASIBLE or judge.proves_infeasible(proposal):
@@ -135,19 +145,21 @@ class Search:
             if proposal.step.status == Status.FAILED:
                 break
             close = judge.estimate(centre) <= max(tolerance, self.tol * largest)
-            if (close and estimator.widen(centre)) or (count == SHARPEN_AFTER and descent.sharpen()):
+            if close and estimator.widen(centre):
                 judge.forget()
                 centre = estimator.restart(centre.x)
                 continue
             if self._is_solved(centre):
                 return self._result(Status.OPTIMAL)
-            adrift = close and count and judge.strained(centre) and judge.residual(centre) <= self.tol
-            if adrift and falls_far_beyond(estimator, centre, proposal.step.x, proposal.prices):
-                return self._result(Status.INACCURATE, NO_MINIMISER)
+            if count and judge.strained(centre) and judge.residual(centre) <= self.tol:
+                if close and falls_far_beyond(estimator, proposal, TAIL_STEPS):
+                    return self._result(Status.INACCURATE, NO_MINIMISER)
+                if count % 8 == 0 and falls_far_beyond(estimator, proposal, 1e15, by=10 * proposal.decrease):
+                    return self._without_point(Status.UNBOUNDED, proposal.step)
             following = descent.advance(
                 proposal, refresh=judge.wants_confirmation and (close or judge.is_cheap)
             )
-            if following is None:
+            if following is None or (self.tol and descent.stalled):
                 break
             centre = following
         return self._stalled(centre)
@@ -161,15 +173,12 @@ class Search:
         )
 
     def _stalled(self, centre: Centre) -> Result:
-        judge, proposal = self.judge, self.proposal
+        judge = self.judge
         feasible = judge.residual(centre) <= 1e-5
         if feasible and judge.estimate(centre) <= 1e-5 * centre.size + 1e3 * centre.rounding:
             return self._result(
                 Status.INACCURATE, "Rounding errors stopped the solve short of the tolerance."
             )
-        if feasible and proposal is not None and proposal.decrease < np.inf and judge.strained(centre):
-            if falls_far_beyond(self.estimator, centre, proposal.step.x, proposal.prices):
-                return self._without_point(Status.UNBOUNDED, proposal.step)
         return self._result(Status.FAILED, "The steps stopped making progress.")
 
     def _can_resume(self, memory: object) -> bool:

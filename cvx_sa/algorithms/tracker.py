@@ -4,19 +4,22 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from cvx_sa.algorithms.density import Density
 from cvx_sa.algorithms.fold import Request, Summary, leverage_sketch
-from cvx_sa.algorithms.live import Candidates
+from cvx_sa.algorithms.live import TIE
 from cvx_sa.algorithms.remainders import LiveRows
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
-from cvx_sa.losses.piecewise_linear import Nonpositive
+from cvx_sa.losses.huber import Huber, SharpHuber
+from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
 
-LIVE_ROWS = 1000
-LIVE_ROWS_PER_UNKNOWN = 40
+LIVE_ROWS = 800
+LIVE_ROWS_PER_UNKNOWN = 32
+BAND_ROWS_PER_UNKNOWN = 150
 CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
 
 
@@ -26,8 +29,12 @@ class Tracker:
     term: Term  # with the loss that the subproblems use
     metric: Array | None = None  # the Hessian of a smooth loss, or the Gram matrix of a kinked one
     exact_metric: bool = False  # whether every row of the stage went into it
+    curved_rows: int = 0
     gram: Array | None = None  # the metric of the damping
     effort: float = 1.0  # multiplies the sizes of the samples
+    approaching: bool = False  # whether a hinge is stood in for by its density
+    density: Density | None = None
+    steepness: float = 1.0
     pinned: Array = field(default_factory=lambda: np.arange(0))  # row constraints that stay live
     missed: Array | None = None  # a direction in θ along which the live rows were too few
 
@@ -54,7 +61,15 @@ class Tracker:
     @property
     def bounds_below(self) -> bool:
         """Whether its subproblem can be a true lower bound, rather than an estimate."""
-        return not self.smooth or (self.quadratic and self.exact_metric)
+        return not self.approaching and (not self.smooth or (self.quadratic and self.exact_metric))
+
+    @property
+    def width(self) -> int:
+        return len(self.term.shift)
+
+    @property
+    def live_rows(self) -> int:
+        return int(self.effort * max(LIVE_ROWS, LIVE_ROWS_PER_UNKNOWN * self.width))
 
     def use_loss(self, loss: Loss) -> None:
         self.term = replace(self.term, loss=loss)
@@ -63,25 +78,42 @@ class Tracker:
         """For a warm start on the same rows. Solved twice, a sum of squares is worth its exact Hessian."""
         effort = np.inf if self.quadratic else 1.0
         if term is self.original:
-            return replace(self, effort=effort)
+            return replace(self, effort=effort, approaching=self.density is not None)
         return Tracker(term, replace(term, loss=self.term.loss), self.metric, effort=effort)
 
-    def begin_stage(self) -> None:
+    def begin_stage(self, count: int, first: bool) -> None:
         self.exact_metric, self.gram, self.effort, self.pinned = False, None, 1.0, np.arange(0)
+        if isinstance(self.term.loss, SharpHuber):
+            self.term, self.metric = self.original, None
+        self.approaching = isinstance(self.term.loss, Hinge) and not first and count > 1.5 * self.live_rows
+        self.density, self.steepness = None, 1.0
+
+    def sharpen(self, regardless: bool) -> bool:
+        """Treats a Huber loss as kinked if too few rows are in its quadratic zone to give it a Hessian."""
+        loss = self.term.loss
+        if not isinstance(loss, Huber) or np.isinf(loss.high - loss.low):
+            return False
+        if not regardless and self.curved_rows >= 10 * self.width:
+            return False
+        self.use_loss(SharpHuber(loss))
+        self.metric, self.effort = None, 1.0
+        return True
 
     def request(
-        self, x: Array, step: Array | None, count: int, refresh: bool, rng: np.random.Generator
+        self, x: Array, step: Array | None, count: int, refresh: bool, live: bool, rng: np.random.Generator
     ) -> Request:
         """What to ask of a pass over `count` rows at x. `refresh` asks for a new metric."""
-        term, width = self.term, len(self.term.shift)
-        live_rows = 0
-        if self.kinked:
-            live_rows = int(self.effort * max(LIVE_ROWS, LIVE_ROWS_PER_UNKNOWN * width))
-            live_rows = count if count <= 1.5 * live_rows else live_rows
+        term, live_rows, steepness = self.term, 0, np.inf
+        if self.approaching and (refresh or self.density is None):
+            live_rows = int(np.clip(BAND_ROWS_PER_UNKNOWN * self.width, min(count / 100, 10_000), count / 4))
+        elif self.kinked and (live or self.constraint) and not self.approaching:
+            live_rows = count if count <= 1.5 * self.live_rows else self.live_rows
+            # Far rows need no stand-ins where curvature speaks for them, or where they add nothing.
+            steepness = np.inf if self.smooth or self.constraint else self.steepness
         curvature_rows = 0.0
-        wanted = self.smooth or 0 < live_rows < count
-        if wanted and (self.metric is None or refresh) and not (self.quadratic and self.exact_metric):
-            curvature_rows = self._curvature_rows(count)
+        stale = refresh if self.smooth else step is None
+        if (self.metric is None or stale) and not (self.quadratic and self.exact_metric):
+            curvature_rows = self._curvature_rows(count) if self.smooth or live_rows else 0.0
         sampling = 0 < curvature_rows < count or 0 < live_rows < count
         return Request(
             term,
@@ -90,43 +122,44 @@ class Tracker:
             self._sketch(rng) if sampling and self.metric is not None else None,
             curvature_rows,
             live_rows=live_rows,
+            steepness=steepness,
             step=term.coefficients @ step if step is not None and self.asymptotic else None,
         )
 
     def learn(self, request: Request, summary: Summary, before: tuple[Array, Array] | None) -> None:
         """Takes in an accepted point. `before` is the last one's θ and gradient."""
         if summary.hessian is not None:
-            self.metric = summary.hessian
+            self.metric, self.curved_rows = summary.hessian, summary.curved_rows
             self.exact_metric = request.sketch is None or request.curvature_rows == np.inf
         elif self.smooth and not self.bounds_below and before is not None and self.metric is not None:
             self.metric = _bfgs(self.metric, request.theta - before[0], summary.gradient - before[1])
 
-    def gather(self, rows: Rows, candidates: Candidates, theta: Array, factor: float) -> LiveRows:
+    def gather(self, rows: Rows, request: Request, summary: Summary, factor: float) -> LiveRows:
         """The live rows. `factor` scales a sample's weights up to all rows."""
-        term, indices, scores, chances = self.term, candidates.indices, candidates.scores, candidates.chances
-        assert isinstance(term.loss, KinkedLoss)
-        if self.constraint:
-            indices = np.union1d(indices, self.pinned)
-        if self.constraint or self.smooth:
-            chances = np.ones(len(indices))
+        term, chosen = self.term, summary.live
+        assert isinstance(term.loss, KinkedLoss) and chosen is not None
+        indices = np.union1d(chosen.indices, self.pinned) if self.constraint else chosen.indices
         chunk = Chunk(term, rows.take(indices))
+        chances = np.ones(len(indices))
+        if request.steepness < np.inf:
+            distances = np.where(chosen.keys <= TIE, TIE, term.loss.distance(chosen.scores) / chosen.reaches)
+            chances = np.minimum(1.0, chosen.threshold / distances) ** request.steepness
         return LiveRows(
             term.loss,
             indices,
             term.columns,
             [term.pull_back(jacobian.T).T for jacobian in chunk.jacobians()],
-            chunk.scores(theta) if self.constraint else scores,
+            chunk.scores(request.theta) if self.constraint else chosen.scores,
             factor * chunk.weight / chances,
             chances,
-            candidates.threshold == np.inf,
+            chosen.threshold == np.inf,
         )
 
     def _curvature_rows(self, count: int) -> float:
         """A sample that costs about half a pass, which balances its cost against the passes that it saves."""
-        width = len(self.term.shift)
-        rows = CURVATURE_ROWS_PER_UNKNOWN * width
+        rows: float = CURVATURE_ROWS_PER_UNKNOWN * self.width
         if self.smooth:
-            rows = self.effort * max(rows, 12 * (count + 100_000) / (width + 70))
+            rows = self.effort * max(rows, 12 * (count + 100_000) / (self.width + 70))
         return np.inf if 2 * rows > count else rows
 
     def _sketch(self, rng: np.random.Generator) -> Array:

@@ -1,0 +1,68 @@
+"""Random models on hard data against an independent answer: `python -m benchmarks.soak`."""
+
+import argparse
+import sys
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import cvxpy as cp
+
+from benchmarks.random_models import WHOLE_ROWS, RandomModel, Verdict, draw_recipe, judge
+from cvx_sa import SA_IPM
+
+HANG = 60  # seconds
+
+
+def trial(seed: int, with_clarabel: bool):
+    recipe = draw_recipe(seed)
+    model = RandomModel(recipe)
+    try:
+        ours = judge(model, SA_IPM, threads=1, time_limit=HANG)
+    except Exception:
+        ours = Verdict("crash", False, traceback.format_exc(limit=-2))
+    small = with_clarabel and recipe.rows <= WHOLE_ROWS
+    return recipe, ours, judge(model, cp.CLARABEL) if small else None
+
+
+def table_row(name: str, verdicts: list[Verdict]) -> str:
+    statuses = Counter(verdict.status for verdict in verdicts)
+    faults = Counter(verdict.status for verdict in verdicts if verdict.fault)
+    cells = [
+        len(verdicts),
+        f"{sum(verdict.solved for verdict in verdicts) / len(verdicts):.2%}",
+        faults[cp.OPTIMAL] + faults["unchecked"],
+        faults[cp.INFEASIBLE] + faults[cp.UNBOUNDED],
+        statuses["crash"] + statuses[cp.USER_LIMIT],
+        statuses["unchecked"],
+    ]
+    return f"| {name} | " + " | ".join(map(str, cells)) + " |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=int, default=2000)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--without-clarabel", action="store_true", help="skip Clarabel's own row")
+    arguments = parser.parse_args()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.models)
+    results = []
+    with ProcessPoolExecutor(arguments.processes) as pool:
+        for recipe, ours, theirs in pool.map(trial, seeds, [not arguments.without_clarabel] * len(seeds)):
+            results.append((ours, theirs))
+            if not ours.solved:
+                print(recipe, ours.status, ours.fault, file=sys.stderr, flush=True)
+    print(
+        "| Solver | Models | Solved | Wrong optimal or gap | Wrong infeasible or unbounded | Crash or limit | No reference |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    print(table_row("SA_IPM", [ours for ours, _ in results]))
+    if small := [pair for pair in results if pair[1] is not None]:
+        print(table_row(f"SA_IPM, up to {WHOLE_ROWS:,} rows", [ours for ours, _ in small]))
+        print(table_row(f"Clarabel, up to {WHOLE_ROWS:,} rows", [theirs for _, theirs in small]))
+    return any(ours.fault for ours, _ in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
