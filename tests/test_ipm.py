@@ -278,3 +278,14 @@ def test_violation_is_relative_to_each_constraint():
     assert p.violation(np.array([1.0, 3.0])) == pytest.approx(0.5, rel=1e-3)
     for kind in KINDS:
         assert infeasible_program(kind, 0).violation(solve(random_program(kind, 0)).x) > 1e-4
+
+
+@pytest.mark.parametrize("cones", [Cones(nonneg=2), Cones(zero=2), Cones(nonneg=2, soc=(1,))])
+def test_rounding_from_a_shift_is_not_infeasibility(cones, factorisation):
+    rows = len(cones.sizes())
+    G, h = np.array([[1.0, 1], [-1, -1], [0, 0]])[:rows], np.array([-3e-16, 1e-16, 1e-16])[:rows]
+    step = program(2, P=np.eye(2), q=[1, 0], G=G, h=h, cones=cones)
+    solution = solve(replace(step, origin=np.ones(2)), gap=1e-9)
+    assert solution.status is Status.OPTIMAL
+    assert solution.objective == pytest.approx(-0.25, abs=1e-8)
+    assert solve(replace(step, h=h * 1e12, origin=np.ones(2))).status is Status.INFEASIBLE

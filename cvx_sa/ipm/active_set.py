@@ -73,8 +73,7 @@ class ActiveSet:
             gradient = Px + p.q + z @ G
             dual_room = self.slopes + np.abs(Px) + np.abs(z) @ self.G_sizes
             dual_room = self.tol * (dual_room + 1e-3 * (dual_room * columns).max(initial=0) / columns)
-            sizes = np.abs(x) + 1e-4 * np.abs(x / columns).max(initial=0) * columns
-            room = self.tol * (np.abs(p.h) + self.G_sizes @ sizes)
+            room = self.tol * (np.abs(p.h) + self.G_sizes @ p.magnitudes(x, columns))
             # The objective's slopes to the right and to the left of x.
             right = gradient + np.where(x >= p.kink, p.l1, -p.l1)
             left = gradient + np.where(x > p.kink, p.l1, -p.l1)

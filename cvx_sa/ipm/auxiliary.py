@@ -31,6 +31,7 @@ def rays_only(program: Program) -> Program:
 
     return replace(
         constraints_only(program),
+        origin=None,
         q=program.q,
         l1=program.l1,
         kink=np.zeros(program.size),

@@ -9,6 +9,8 @@ from cvx_sa.ipm.point import Point
 from cvx_sa.ipm.program import Place
 from cvx_sa.ipm.stopping import Quality
 
+NOISE = 1e-12  # a smaller x, in the data's units, is taken for 0
+
 
 def binding(point: Point, earlier: Point) -> Array:
     """For each row, whether its slack is vanishing faster than its multiplier, which needs no units."""
@@ -29,7 +31,7 @@ def snap(point: Point, places: Array, quality: Quality, tol: float) -> Array | N
     """The program's x, moved onto these places, or None if that would spoil the residuals or the gap."""
     form, program, inner = point.form, point.form.program, point.form.primal(point.x / point.tau)
     low, high = segments(program, places)
-    x = np.clip(inner, low, high)
+    x = np.clip(inner if point.x_size > NOISE else 0 * inner, low, high)
     if np.array_equal(x, inner):
         return x
     if form.cones.zero and not sp.issparse(form.G):

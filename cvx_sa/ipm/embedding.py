@@ -72,7 +72,7 @@ def step_length(p: Point, d: Direction) -> float:
     step = 0.99 * d.reach
     while step > SHORT / 100:
         s, z = p.s + step * d.s, p.z + step * d.z
-        if cones.is_central(s, z, s @ z / cones.degree):
+        if cones.is_central(s, z, float(s @ z) / cones.degree):
             break
         step *= 0.8
     return step

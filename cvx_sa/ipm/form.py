@@ -15,7 +15,7 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix, dense
 from cvx_sa.ipm.cones.product import Product, row_order
-from cvx_sa.ipm.program import Duals, Hinges, Program
+from cvx_sa.ipm.program import ORIGIN_SHARE, Duals, Hinges, Program
 from cvx_sa.ipm.scaling import equilibrate, reciprocal, rescale, squares, typical
 
 
@@ -24,7 +24,7 @@ class Block:
     """Rows of A that are matrix @ x[columns]."""
 
     rows: slice
-    columns: Array | slice
+    columns: Array
     matrix: Matrix
 
     @cached_property
@@ -45,13 +45,14 @@ class Form:
         spreads = [self._column_sizes(hinges) for hinges in program.hinges]
         row_factors, columns = self._equilibrate(G, P.diagonal(), spreads)
         self._fill_rows(G, row_factors, columns)
+        self._allow_for_rounding(columns)
         self._fill_objective(P, columns, spreads)
 
     def _lay_out(self) -> None:
         program = self.program
         self.order = row_order(program.cones)
-        self.lower = np.flatnonzero(program.lower > -np.inf)
-        self.upper = np.flatnonzero(program.upper < np.inf)
+        self.lower = np.flatnonzero(program.lower != -np.inf)
+        self.upper = np.flatnonzero(program.upper != np.inf)
         self.kinked = np.flatnonzero(program.l1)
         end = 0
 
@@ -98,7 +99,7 @@ class Form:
         program = self.program
         self.factors, self.b = factors, b = np.ones(self.cones.size), np.zeros(self.cones.size)
         self.G = rescale(G, row_factors, columns)
-        self.blocks = [Block(self.G_rows, slice(self.n), self.G)] if len(program.h) else []
+        self.blocks = [Block(self.G_rows, np.arange(self.n), self.G)] if len(program.h) else []
         factors[self.G_rows], b[self.G_rows] = row_factors, program.h[self.order]
         factors[self.pick_rows] = 1 / columns[self.picks]
         b[self.lower_rows], b[self.upper_rows] = -program.lower[self.lower], program.upper[self.upper]
@@ -117,17 +118,37 @@ class Form:
         factors[self.t_rows] = factors[self.soft_rows]
         b *= factors
 
-    def _fill_objective(self, P: Matrix, columns: Array, spreads: list[Array]) -> None:
-        """Also choose the units of x and of the objective, which equilibration leaves open."""
-        program, n, first = self.program, self.n, self.soft_rows.start
-        curvature, slopes = P.diagonal() * columns**2, (np.abs(program.q) + program.l1) * columns
-        newton = np.abs(program.q * columns)[curvature > 0] / curvature[curvature > 0]
+    def _allow_for_rounding(self, columns: Array) -> None:
+        """A shift to the origin has left rounding in b, which must not empty a thin interior."""
+        self.inherited = np.zeros(len(self.b))  # what each constraint's scale owes to the origin
+        if self.program.origin is not None:
+            sizes = np.abs(self.program.origin) / columns
+            self.inherited[self.pick_rows.start : self.soft_rows.start] = sizes[np.r_[self.lower, self.upper]]
+            for block in self.blocks:
+                if block.rows.stop <= self.pick_rows.start:
+                    self.inherited[block.rows] = block.magnitudes @ sizes[block.columns]
+            inequalities = slice(self.cones.linear.start, self.pick_rows.start)
+            self.b[inequalities] += 1e-14 * self.inherited[inequalities]
+            self.inherited *= ORIGIN_SHARE
+
+    def _typical_length(self, columns: Array, curvature: Array) -> float:
+        """A guess at the size of x: from b, else from a Newton step, else from the origin."""
+        b = np.where(np.abs(self.b) > 1e-4 * self.inherited, self.b, 0)
         violated = np.concatenate(
-            [np.abs(self.b[: self.cones.zero]), -self.b[self.cones.linear.start : first]]
+            [np.abs(b[: self.cones.zero]), -b[self.cones.linear.start : self.soft_rows.start]]
         )
         violated = violated[violated > 0]
-        length = max(typical(self.b), violated.mean() if len(violated) else 0) or typical(newton) or 1.0
+        newton = (self.program.q * columns)[curvature > 0] / curvature[curvature > 0]
+        from_b = max(typical(b), violated.mean() if len(violated) else 0)
+        return from_b or typical(newton) or typical(self.inherited) / ORIGIN_SHARE or 1.0
+
+    def _fill_objective(self, P: Matrix, columns: Array, spreads: list[Array]) -> None:
+        """Also choose the units of x and of the objective, which equilibration leaves open."""
+        program, first = self.program, self.soft_rows.start
+        curvature, slopes = P.diagonal() * columns**2, (np.abs(program.q) + program.l1) * columns
+        length = self._typical_length(columns, curvature)
         self.b /= length
+        self.inherited /= length
         self.factors /= length
         self.columns = columns * length
 

@@ -11,7 +11,7 @@ from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT
 from cvx_sa.ipm.point import Point, norm
 from cvx_sa.ipm.program import Solution, Status
-from cvx_sa.ipm.stopping import Judge, Quality
+from cvx_sa.ipm.stopping import Judge
 
 Watch = Callable[[float, float, float, float], bool | None]
 
@@ -40,7 +40,7 @@ class Path:
             if watch and watch(quality.objective, quality.gap, quality.residual, self._mu(self.point)):
                 return self._conclude(Status.LIMIT, CERTAIN)
             certain = any(error <= CERTAIN for error, _ in self.certificates.values())
-            if quality.error <= 1 or certain or not self._step():
+            if quality.error <= 1 or quality.exhausted or certain or not self._step():
                 return self._conclude(Status.INACCURATE, CONVINCING)
 
     def _step(self) -> bool:

@@ -32,7 +32,7 @@ class Point:
     def row_scales(self) -> Array:
         """The size of the terms in each entry of rz."""
         form = self.form
-        terms = self.tau * np.abs(form.b) + form.times(np.abs(self.x), absolute=True)
+        terms = self.tau * (np.abs(form.b) + form.inherited) + form.times(np.abs(self.x), absolute=True)
         return form.cones.pool(terms, np.maximum) + self.tau * floor(self.x_size)
 
     @cached_property

@@ -45,7 +45,7 @@ def _without(hinges: Hinges, mask: Array) -> Hinges:
 
 def drop_idle_hinges(program: Program) -> Rewrite | None:
     """A hinge of weight 0 leaves its multiplier no room, and one at −∞ has no finite slack."""
-    masks = [(h.offset > -np.inf) & (True if h.weight is None else h.weight > 0) for h in program.hinges]
+    masks = [(h.offset != -np.inf) & (True if h.weight is None else h.weight != 0) for h in program.hinges]
     if all(mask.all() for mask in masks):
         return None
     hinges = tuple(map(_without, program.hinges, masks))
@@ -54,7 +54,7 @@ def drop_idle_hinges(program: Program) -> Rewrite | None:
 
 def drop_free_rows(program: Program) -> Rewrite | None:
     """An inequality with h = ∞ says nothing."""
-    mask = program.h < np.inf
+    mask = program.h != np.inf
     if mask.all():
         return None
     places, hinges = np.cumsum(mask) - 1, []
@@ -72,7 +72,7 @@ def drop_free_rows(program: Program) -> Rewrite | None:
 def fix_by_equalities(program: Program) -> Rewrite | None:
     """Equal bounds have no interior, so they become the first rows of G."""
     fixed = program.lower == program.upper
-    count = np.count_nonzero(fixed)
+    count = int(fixed.sum())
     if not count:
         return None
     picks = sp.eye_array(program.size, format="csr")[fixed]
@@ -122,6 +122,7 @@ def split_power_cones(program: Program) -> Rewrite | None:
     result = replace(
         program,
         P=sp.block_diag([sp.coo_array(program.P), sp.coo_array((extra, extra))], format="csr"),
+        origin=None if program.origin is None else pad(program.origin),
         q=pad(program.q),
         l1=pad(program.l1),
         kink=pad(program.kink),

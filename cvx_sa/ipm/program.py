@@ -17,6 +17,8 @@ from cvx_sa.ipm.cones.nonsymmetric import Exponential, power_excess
 from cvx_sa.ipm.cones.second_order import SecondOrder
 from cvx_sa.ipm.cones.semidefinite import Semidefinite
 
+ORIGIN_SHARE = 1e-3  # how much the origin counts in the scale of a constraint
+
 
 class Status(StrEnum):
     """How a solve ended, in CVXPY's words."""
@@ -116,6 +118,7 @@ class Program:
     h: Array
     cones: Cones
     hinges: tuple[Hinges, ...] = ()
+    origin: Array | None = None  # if x is a step from here, the constraints are as uncertain as its rounding
 
     @property
     def size(self) -> int:
@@ -126,10 +129,14 @@ class Program:
         hinge_sums = sum(hinges.total(x) for hinges in self.hinges if hinges.row is None)
         return float(smooth + self.l1 @ np.abs(x - self.kink) + hinge_sums)
 
+    def magnitudes(self, x: Array, units: Array | float = 1.0) -> Array:
+        """|x|, with a floor for the equations whose own unknowns all vanish."""
+        sizes = np.abs(x) + 1e-4 * np.abs(x / units).max(initial=0) * units
+        return sizes if self.origin is None else sizes + ORIGIN_SHARE * np.abs(self.origin)
+
     def violation(self, x: Array) -> float:
         """The worst violation of a constraint, relative to the size of that constraint's own terms."""
-        # The sizes of an equation's terms vanish with its unknowns, so the largest unknown sets a floor.
-        sizes = np.abs(x) + 1e-4 * np.abs(x).max(initial=0)
+        sizes = self.magnitudes(x)
         outside = np.maximum(self.lower - x, x - self.upper)
         pairs = [(outside, sizes + np.abs(np.clip(x, self.lower, self.upper)))]
         slack, scales = self.h - self.G @ x, np.abs(self.h) + abs(self.G) @ sizes

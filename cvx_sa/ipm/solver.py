@@ -78,7 +78,7 @@ def _has_faces(program: Program) -> bool:
         polyhedral
         and not program.hinges
         and not _is_sparse(program)
-        and (program.lower <= program.upper).all()
+        and bool((program.lower <= program.upper).all())
     )
 
 

@@ -21,12 +21,17 @@ class Quality:
     residual: float
     error: float  # the worse of the gap and the residual, as a multiple of what is allowed
     rank: tuple[float, float]  # lower is better, also when the allowed gap is out of reach
+    exhausted: bool  # the gap is down to rounding
 
 
 class Judge:
     def __init__(self, form: Form, tol: float, gap: float | None) -> None:
         self.form, self.tol, self.gap = form, tol, gap
-        self.b_sizes, self.q_sizes = form.cones.pool(np.abs(form.b), np.maximum), np.abs(form.q)
+        self.b_sizes, self.q_sizes = (
+            form.cones.pool(np.abs(form.b) + form.inherited, np.maximum),
+            np.abs(form.q),
+        )
+        self.least_margins = ROUNDING * self.b_sizes + min(tol, 1e-8) * form.inherited
         # What x = 0 violates shows how large x must be.
         self.reach = max(norm(form.cones.excess(form.b)[: form.soft_rows.start]), 1)
 
@@ -50,13 +55,13 @@ class Judge:
         error = max(gap / max(allowed, 1e-300), residual / self.tol)
         rank = max(max(gap / max(allowed, relative), residual / self.tol), 1), gap
         values = primal * form.cost, dual * form.cost, gap * form.cost, allowed * form.cost
-        return Quality(*values, residual, error, rank)
+        return Quality(*values, residual, error, rank, residual <= self.tol and gap < 1e-15 * terms)
 
     def infeasibility(self, point: Point) -> float:
         """z shows that no feasible x is shorter than the reciprocal of this, in the data's units."""
-        if not (point.kappa > point.tau and -point.bz > ROUNDING * (self.b_sizes @ np.abs(point.z))):
+        if not (point.kappa > point.tau and -point.bz > self.least_margins @ np.abs(point.z)):
             return np.inf
-        return certificate_error(norm(point.Atz), -point.bz / self.reach, norm(point.z))
+        return certificate_error(norm(point.Atz), float(-point.bz / self.reach), norm(point.z))
 
     def unboundedness(self, point: Point) -> float:
         """x shows the same of the multipliers."""
@@ -68,4 +73,5 @@ class Judge:
 
 def certificate_error(residual: float, margin: float, size: float) -> float:
     """residual / margin, discounted once the residual is mere rounding, which a thin margin cannot outrun."""
-    return min(residual / margin, max(1e-7 * residual / margin, 1e4 * residual / size))
+    ratio = np.divide(residual, margin)
+    return min(ratio, max(1e-7 * ratio, 1e4 * residual / size))

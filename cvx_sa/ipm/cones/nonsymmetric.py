@@ -65,7 +65,8 @@ class Nonsymmetric(Cone):
         # ∇²f = UᵀU is too ill-conditioned to form, so U comes from its rank-one terms.
         bend = np.sqrt(f.curvature * (1 / f.psi).sum(axis=0)) * f.bend
         logs = np.eye(3)[:, None, :] * (np.sqrt(f.c) * f.reciprocal)
-        U = np.linalg.qr(np.concatenate([f.gradients / f.psi, bend[None], logs]).swapaxes(0, 1), mode="r")
+        terms = np.concatenate([f.gradients / f.psi, bend[None], logs]).swapaxes(0, 1)
+        U = np.asarray(np.linalg.qr(terms, mode="r"))
         self.U_inverse = np.linalg.inv(U)
         # Where ∇²f = I, update μI by BFGS so that it maps z to s, and the shadow of s to that of z.
         mu = dot(s, z) / 3

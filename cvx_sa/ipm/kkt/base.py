@@ -32,12 +32,14 @@ class KKT(ABC):
         """dx, dz and H dz, for the regularised system."""
 
 
+def physical_memory() -> float:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf
+
+
 def require_memory(entries: float, what: str) -> None:
     """Refuse a factorisation whose floating-point entries would not fit."""
-    if 8 * entries < 1e9:
-        return
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf
-    if 8 * entries > memory:
+    needed = 8 * entries
+    if needed > 1e9 and needed > (memory := physical_memory()):
         raise NotImplementedError(
-            f"{what} needs about {8 * entries / 1e9:,.0f} GB of memory, and this machine has {memory / 1e9:,.0f} GB"
+            f"{what} needs about {needed / 1e9:,.0f} GB of memory, of {memory / 1e9:,.0f} GB"
         )
