@@ -14,13 +14,13 @@ from cvxpy.reductions.solution import Solution, failure_solution
 from cvx_sa.arrays import Array
 from cvx_sa.compiler import recovery
 from cvx_sa.compiler.affine import Affine
+from cvx_sa.compiler.found import Found
 from cvx_sa.compiler.general import Reduced
 from cvx_sa.compiler.misses import Miss
 from cvx_sa.compiler.recovery import Request
 from cvx_sa.compiler.respell import Respelled
 from cvx_sa.compiler.slacks import Slack
 from cvx_sa.compiler.small import Assembly
-from cvx_sa.compiler.walk import Found
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model, Term
 from cvx_sa.report import Result
@@ -89,15 +89,15 @@ class Compiled:
 
     def _primal(self, x: Array, recovered: dict[Any, Array]) -> dict[int, Array]:
         primal = {v.id: x[unknowns.columns].reshape(v.shape, order="F") for v, unknowns in self.variables}
-        return primal | {key: recovered[slack.variable] for key, slack in self.slacks.items()}
+        return primal | {key: recovered["slack", key] for key in self.slacks}
 
     def _recover(self, x: Array, dual: tuple[Result, dict[Any, list[Array]]] | None) -> dict[Any, Array]:
-        """Slacks by variable, the arguments of cones by (id, place), and duals by constraint id."""
+        """Slacks by ("slack", id), the arguments of cones by (id, place), and duals by constraint id."""
         shapes: dict[Any, tuple[int, ...]] = {
-            slack.variable: slack.variable.shape for slack in self.slacks.values()
+            ("slack", key): slack.variable.shape for key, slack in self.slacks.items()
         }
         requests = [
-            Request(term.rows, recovery.values(term, x), [(reading.target, reading.index)])  # type: ignore[arg-type]
+            Request(term.rows, recovery.values(term, x), [(reading.target, reading.entries)])  # type: ignore[arg-type]
             for reading, terms in zip(self.found.readings, self.readings, strict=True)
             for term in terms
         ]
@@ -140,7 +140,8 @@ class Compiled:
 
     def _duals(self, small: dict[Any, list[Array]], recovered: dict[Any, Array]) -> dict[int, Any]:
         general = self.reduced.duals(small[self.reduced]) if self.reduced else {}
-        duals = {}
+        duals: dict[int, Any] = {}
+        dual: Any
         for constraint in self.respelled.constraints:
             key = constraint.id
             if key in small:

@@ -16,15 +16,15 @@ from cvxpy.reductions.eval_params import EvalParams
 from cvx_sa.arrays import Array
 from cvx_sa.compiler.affine import Affine
 from cvx_sa.compiler.compiled import Compiled, Lowering
+from cvx_sa.compiler.constraints import constrain, declare, read_slacks
 from cvx_sa.compiler.errors import Keep
 from cvx_sa.compiler.general import Reduced
-from cvx_sa.compiler.indices import Draws
 from cvx_sa.compiler.respell import respell
-from cvx_sa.compiler.shelf import Shelf
+from cvx_sa.compiler.shelf import Shelf, Table
 from cvx_sa.compiler.slacks import Finder
 from cvx_sa.compiler.small import Assembly
 from cvx_sa.compiler.sums import FEW_ROWS
-from cvx_sa.compiler.terms import Draft, Table
+from cvx_sa.compiler.terms import Draft
 from cvx_sa.compiler.trees import COMPLEX, EXPECTATION, NOISY, Trees, operands
 from cvx_sa.compiler.walk import Walk
 from cvx_sa.model import Model, NoisyTerm, Term
@@ -39,32 +39,19 @@ def compile_problem(problem: Any, options: Options | None = None, gp: bool = Fal
     return Compiler(problem, gp).compile(options or Options())
 
 
+def require_convex(problem: Any, gp: bool = False) -> None:
+    make_problem_form(problem, gp, False)  # raises unless the problem follows the rules of DCP or DGP
+    if problem.is_mixed_integer() or any(isinstance(each, FiniteSet) for each in problem.constraints):
+        raise NotImplementedError("It has integer variables, and only continuous ones are supported.")
+
+
 class Compiler:
     """What does not change between solves keeps its identity: the rows, and each term."""
 
     def __init__(self, problem: Any, gp: bool = False):
-        make_problem_form(problem, gp, False)  # raises unless the problem follows the rules of DCP or DGP
-        if problem.is_mixed_integer() or any(isinstance(each, FiniteSet) for each in problem.constraints):
-            raise NotImplementedError(
-                "The problem has integer variables, and only continuous ones are supported."
-            )
+        require_convex(problem, gp)
         self._problem, self._gp = problem, gp
         self._lower()
-
-    def compile(self, options: Options, warm_start: bool = False) -> Compiled:
-        """With `warm_start`, the model starts from the variables' values."""
-        if self._lowering.chain.reductions and self._problem.parameters():
-            self._lower()  # the reductions wrote the Parameters' old values into the tree
-        self._trees.forget_changing()
-        self._shelf.forget_changing()
-        while True:
-            try:
-                return self._walk(options, warm_start)
-            except Keep as keep:
-                self._candidates = [
-                    variable for variable in self._candidates if variable.id != keep.variable_id
-                ]
-                self._slacks = self._finder.find(self._candidates)
 
     def _lower(self) -> None:
         problem, self._trees = self._problem, Trees()
@@ -85,12 +72,26 @@ class Compiler:
         self._sign = -1.0 if isinstance(lowered.objective, cp.Maximize) else 1.0
         self._respelled = respell(lowered, self._trees)
         self._finder = Finder(self._respelled.objective, self._sign, self._respelled.constraints, self._trees)
-        self._candidates = [
-            v for v in lowered.variables() if v.ndim <= 2 and max(v.shape, default=1) >= FEW_ROWS
-        ]
+        long = [v for v in lowered.variables() if v.ndim <= 2 and max(v.shape, default=1) >= FEW_ROWS]
+        self._candidates = list(filter(self._finder.is_candidate, long))
         self._slacks = self._finder.find(self._candidates)
         self._shelf = Shelf(self._trees)
         self._terms: dict[Any, Term] = {}
+
+    def compile(self, options: Options, warm_start: bool = False) -> Compiled:
+        """With `warm_start`, the model starts from the variables' values."""
+        if self._lowering.chain.reductions and self._problem.parameters():
+            self._lower()  # the reductions wrote the Parameters' old values into the tree
+        self._trees.forget_changing()
+        self._shelf.forget_changing()
+        while True:
+            try:
+                return self._walk(options, warm_start)
+            except Keep as keep:
+                self._candidates = [
+                    variable for variable in self._candidates if variable.id != keep.variable_id
+                ]
+                self._slacks = self._finder.find(self._candidates)
 
     def _expectations(self, problem: Any) -> list[Any]:
         def inside(node: Any) -> list[Any]:
@@ -103,14 +104,15 @@ class Compiler:
     def _walk(self, options: Options, warm_start: bool) -> Compiled:
         tree, slacks, variables = self._respelled, self._slacks, self._lowering.problem.variables()
         plain = options.algorithm != "auto" or self._trees.holds(tree.objective, NOISY)
-        walk = Walk(self._trees, self._shelf, self._finder, slacks, plain, options.threads)
+        walk = Walk(self._shelf, slacks, plain, options.threads)
         small, found = walk.small, walk.found
-        walk.declare(variables)
+        declare(variables, walk)
         declared = small.size
+        read_slacks(walk)
         walk.minimise(tree.objective, self._sign)
         is_tight = small.size == declared and not (slacks or found.objective or self._gp)
         for constraint in [*tree.constraints, *(each for slack in slacks.values() for each in slack.implied)]:
-            walk.constrain(constraint)
+            constrain(constraint, walk)
         needs_cvxpy = found.objective or found.constraints
         reduced = Reduced(found.objective, found.constraints, small, walk.affine) if needs_cvxpy else None
         declared = small.size
@@ -154,13 +156,8 @@ class Compiler:
         for draft in [*found.drafts, *(draft for reading in found.readings for draft in reading.drafts)]:
             wanted[draft.table] |= draft.keys()
         for remainder in found.remainders:
-            wanted[remainder.count].update(*(keys(share.column()) for share in remainder.marks.values()))
-        return {
-            table: table.stream
-            if isinstance(table, Draws)
-            else self._shelf.rows(own or [self._shelf.ruler(table).key])
-            for table, own in wanted.items()
-        }
+            wanted[remainder.table].update(*(keys(share.column()) for share in remainder.marks.values()))
+        return {table: self._shelf.table(table, own) for table, own in wanted.items()}
 
 
 def _start(variables: list[tuple[Any, Affine]], scales: list[Affine], size: int) -> Array | None:

@@ -11,6 +11,7 @@ from scipy.special import xlogy
 from cvx_sa.compiler.errors import NoRule
 from cvx_sa.compiler.functions import OFFSET, Mark, RowFunction, Score, Summand, around_common_part, largest
 from cvx_sa.compiler.polynomial import ONE, Polynomial
+from cvx_sa.compiler.trees import kind
 from cvx_sa.losses import loss_for
 from cvx_sa.losses.base import Loss, SmoothLoss
 from cvx_sa.losses.huber import Huber
@@ -25,10 +26,6 @@ from cvx_sa.losses.square import Square
 from cvx_sa.rows.columns import Derived
 
 Functions = Sequence[RowFunction]
-
-
-def kind(atom: Any) -> str:
-    return type(atom).__name__.removesuffix("Approx")
 
 
 def elementwise(atom: Any, arguments: Functions, sense: float) -> RowFunction:

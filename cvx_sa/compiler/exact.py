@@ -14,9 +14,8 @@ from cvxpy.atoms.affine.wraps import Wrap
 
 from cvx_sa.arrays import Array, dense
 from cvx_sa.compiler.affine import Affine
-from cvx_sa.compiler.compositions import kind
 from cvx_sa.compiler.indices import REARRANGING
-from cvx_sa.compiler.trees import EXPECTATION, Trees
+from cvx_sa.compiler.trees import EXPECTATION, Trees, kind
 
 if TYPE_CHECKING:
     from cvx_sa.compiler.walk import Walk

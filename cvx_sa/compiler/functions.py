@@ -151,7 +151,7 @@ class RowFunction:
         """The affine functions whose largest it is, given that it is convex."""
         pieces = [self.linear]
         for loss, weight, scores in self.summands:
-            if not isinstance(loss, Hinge | Maximum):
+            if not isinstance(loss, Hinge | Maximum) or (weight.number or 0) < 0:
                 raise _nested(loss, inside)
             options = (Score(), *scores) if isinstance(loss, Hinge) else scores
             if len(pieces) * len(options) > MAX_PIECES:

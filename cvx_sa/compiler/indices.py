@@ -67,7 +67,7 @@ def put(index: Index, axis: int, entry: Any) -> Index:
     return (*index[:axis], entry, *index[axis + 1 :])
 
 
-def along(lane: Lane, rows: Selector) -> Index:
+def along(lane: Lane, rows: Any) -> Index:
     return tuple(rows if entry is None else entry for entry in lane)
 
 

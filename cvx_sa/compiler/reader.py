@@ -1,5 +1,6 @@
 """Reads entries of a CVXPY expression as a function of one row."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -20,30 +21,30 @@ from cvx_sa.compiler import compositions, indices
 from cvx_sa.compiler.affine import Affine
 from cvx_sa.compiler.errors import NoRule, Split
 from cvx_sa.compiler.functions import Product, RowFunction, Score, Shared
-from cvx_sa.compiler.indices import MAX_SCORES, Draws, Index, Picks, Selector, narrowed, put
+from cvx_sa.compiler.indices import MAX_SCORES, Draws, Index, Lane, Picks, Selector, narrowed, put
 from cvx_sa.compiler.polynomial import ONE, Polynomial, indicator, pick, side_by_side
-from cvx_sa.compiler.trees import DATA, FIELD
+from cvx_sa.compiler.trees import DATA, FIELD, kind
 from cvx_sa.rows.columns import Column, Derived
 
 if TYPE_CHECKING:
     from cvx_sa.compiler.walk import Walk
 
-Segment = tuple[Selector, RowFunction]
+Segment = tuple[Index, int, RowFunction]  # some entries, their number, and the function that they are
 
 
 class Reader:
     def __init__(self, walk: "Walk"):
         self.walk, self.trees, self.shelf = walk, walk.trees, walk.shelf
 
-    def segments(self, read: Callable[[Selector], RowFunction], rows: Selector) -> list[Segment]:
-        """What `read` gives on these rows: one function, or one for each block of a stack."""
+    def segments(self, read: Callable[[Index], RowFunction], lane: Lane, rows: range | int) -> list[Segment]:
+        """What `read` gives along a lane: one function, or one for each block of a stack."""
+        rows = range(rows) if isinstance(rows, int) else rows
+        index = indices.along(lane, rows)
         try:
-            return [(rows, read(rows))]
+            return [(index, len(rows), read(index))]
         except Split as split:
-            if not isinstance(rows, range):
-                raise NotImplementedError("An expectation cannot stack rows.") from None
-            edges = zip([0, *split.starts], [*split.starts, len(rows)], strict=True)
-            return [segment for start, stop in edges for segment in self.segments(read, rows[start:stop])]
+            edges = itertools.pairwise([0, *split.starts, len(rows)])
+            return [each for start, stop in edges for each in self.segments(read, lane, rows[start:stop])]
 
     def at(self, expr: Any, index: Index) -> RowFunction:
         moving = indices.moving_axes(index)
@@ -94,7 +95,7 @@ class Reader:
             and (not is_constant or expr.is_atom_affine())
         ):
             return self._across(expr, index[axis])
-        name = compositions.kind(expr)
+        name = kind(expr)
         raise NoRule(f"{name} ties the rows to one another", "only sums over independent rows are sampled")
 
     def _across(self, expr: Any, rows: Selector) -> RowFunction:
@@ -157,7 +158,10 @@ class Reader:
         if not (0 < left.ndim <= 2 and 0 < right.ndim <= 2):
             raise NoRule("its product has more than two axes")
         # Each factor's index, with None on the axis that the product sums over.
-        sides = [(left, (*index[: left.ndim - 1], None)), (right, (None, *index[left.ndim - 1 :]))]
+        sides: list[tuple[Any, Index]] = [
+            (left, (*index[: left.ndim - 1], None)),
+            (right, (None, *index[left.ndim - 1 :])),
+        ]
         if not any(isinstance(entry, Selector) for entry in sides[0][1]):
             sides.reverse()
         (rowwise, row_lane), (other, other_lane) = sides

@@ -16,10 +16,9 @@ from cvxpy.atoms.axis_atom import AxisAtom
 from cvxpy.atoms.elementwise.elementwise import Elementwise
 from cvxpy.constraints import SOC, Equality, Inequality
 
-from cvx_sa.compiler.compositions import kind
 from cvx_sa.compiler.errors import NoRule
 from cvx_sa.compiler.indices import STACKING
-from cvx_sa.compiler.trees import EXPECTATION, NOISY, Trees, operands, with_operands
+from cvx_sa.compiler.trees import EXPECTATION, NOISY, Trees, kind, operands, with_operands
 
 LOOP = 16  # this many scalars of one form are stacked
 LONG_CONE = 1000  # a second-order cone of this size is read as a norm over rows

@@ -1,10 +1,10 @@
 """The arrays that row terms read: one key for all equal copies, and one Rows object for each length."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.sparse as sp
@@ -22,6 +22,8 @@ from cvx_sa.rows.threads import workers
 
 COMPARED_AT_ONCE = 2**16  # entries
 
+Table = int | Draws  # the number of stored rows, or a stream
+
 
 @dataclass(frozen=True)
 class Item:
@@ -34,13 +36,13 @@ class Shelf:
     """It lasts from one compilation of a problem to the next, so that unchanged data keeps its identity."""
 
     def __init__(self, trees: Trees):
-        self._trees = trees
+        self.trees = trees
         self._keys = itertools.count()
         self._items: dict[int, Item] = {}
         self._lasting: dict[Any, Column] = {}
         self._current: dict[Any, Column] = {}
         self._rows: dict[frozenset[int], Rows] = {}
-        self._totals: dict[tuple[Column | None, Column, int], Array] = {}
+        self._totals: dict[tuple[Column | None, Column], Array] = {}
 
     def forget_changing(self) -> None:
         """Drops borrowed arrays, and the copies of Parameters that the last compilation did not use."""
@@ -50,8 +52,8 @@ class Shelf:
         self._items = {key: item for key, item in self._items.items() if key in used and not item.borrowed}
         self._rows = {chosen: rows for chosen, rows in self._rows.items() if chosen <= self._items.keys()}
         self._totals = {
-            (data, weight, count): total
-            for (data, weight, count), total in self._totals.items()
+            (data, weight): total
+            for (data, weight), total in self._totals.items()
             if keys(data) | keys(weight) <= self._items.keys()
         }
         self._current = {}
@@ -62,27 +64,34 @@ class Shelf:
             if not isinstance(rows, Draws) or axis:
                 raise ValueError(OUTSIDE)
             return Field(constant.key)
-        known = self._current if self._trees.holds(constant, CHANGING) else self._lasting
+        known = self._current if self.trees.holds(constant, CHANGING) else self._lasting
         key = id(constant), axis, rows
         if key not in known:
             known[key] = self._read(constant, axis, rows)
         return known[key]
 
-    def ruler(self, count: int) -> Field:
-        """A column of ones, for a term that reads no array."""
-        if count not in self._lasting:
-            self._lasting[count] = self._keep(Item(np.broadcast_to(1.0, count), "ones", borrowed=False))
-        return self._lasting[count]  # type: ignore[return-value]
+    def ruler(self, table: Table) -> Field:
+        """Some column of a table, for a term that reads no array."""
+        if isinstance(table, Draws):
+            return Field(0)
+        return self._made(table, lambda: Item(np.broadcast_to(1.0, table), "ones", borrowed=False))
 
     def labels(self, places: Selector) -> Field:
         """The positions that the rows read, as a column."""
         if isinstance(places, Draws):
             raise NotImplementedError("An expectation cannot pick entries by position.")
-        if places not in self._lasting:
-            self._lasting[places] = self._keep(Item(positions(places), "the indices", borrowed=False))
-        return self._lasting[places]  # type: ignore[return-value]
+        return self._made(places, lambda: Item(positions(places), "the indices", borrowed=False))
 
-    def rows(self, wanted: Iterable[int]) -> Rows:
+    def table(self, table: Table, wanted: set[int]) -> Any:
+        """The stream, or the stored rows with these arrays."""
+        return table.stream if isinstance(table, Draws) else self._joined(wanted or [self.ruler(table).key])
+
+    def _made(self, key: Any, make: Callable[[], Item]) -> Field:
+        if key not in self._lasting:
+            self._lasting[key] = self._keep(make())
+        return cast(Field, self._lasting[key])
+
+    def _joined(self, wanted: Iterable[int]) -> Rows:
         chosen = frozenset(wanted)
         if chosen not in self._rows:
             items = {key: self._items[key] for key in sorted(chosen)}
@@ -90,11 +99,11 @@ class Shelf:
             self._rows[chosen] = stored_rows(arrays, {key: item.name for key, item in items.items()})
         return self._rows[chosen]
 
-    def total(self, data: Column | None, weight: Column, count: int, threads: int) -> Array:
+    def total(self, data: Column | None, weight: Column, threads: int) -> Array:
         """Σ_i weight_i·data_i, from one pass."""
-        key = data, weight, count
+        key = data, weight
         if key not in self._totals:
-            rows = self.rows(keys(data) | keys(weight))
+            rows = self._joined(keys(data) | keys(weight))
             with workers(threads) as pool:
                 total = rows.reduce(partial(_weighted_sum, data, weight), pool)
                 if not np.isfinite(total).all():
@@ -106,7 +115,7 @@ class Shelf:
         return self._items[key].array
 
     def _read(self, constant: Any, axis: int, rows: Selector) -> Column:
-        array = constant.source if isinstance(constant, Data) else self._trees.value(constant)
+        array = constant.source if isinstance(constant, Data) else self.trees.value(constant)
         name = _name(constant)
         if axis:
             array, name = (
@@ -125,9 +134,9 @@ class Shelf:
         if rows != range(array.shape[0]):
             key, name = numpy_key(rows), f"the rows selected from {name}"
             array = Frame([each[key] for each in array.columns]) if isinstance(array, Frame) else array[key]
-        if self._trees.holds(constant, DATA):
+        if self.trees.holds(constant, DATA):
             return self._keep(Item(array, name, borrowed=True))
-        if self._trees.holds(constant, PARAMETER):
+        if self.trees.holds(constant, PARAMETER):
             # A copy shows at the next solve whether a vector has changed. A matrix is too large.
             return self._keep(Item(array.copy() if is_vector else array, name, borrowed=not is_vector))
         return self._keep(Item(array, name, borrowed=False))

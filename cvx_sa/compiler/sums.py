@@ -1,8 +1,9 @@
 """Reductions over rows: each becomes sums of losses, with a new unknown where it needs one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,10 +13,12 @@ from cvxpy.atoms.axis_atom import AxisAtom
 
 from cvx_sa.compiler import compositions as compose
 from cvx_sa.compiler.affine import Affine
-from cvx_sa.compiler.errors import NoRule
+from cvx_sa.compiler.closing import close
+from cvx_sa.compiler.errors import NoRule, Split
+from cvx_sa.compiler.found import Sum, Total
 from cvx_sa.compiler.functions import Product, RowFunction, Score
-from cvx_sa.compiler.indices import Draws, Lane, Selector, along, lanes, put
-from cvx_sa.compiler.terms import Table
+from cvx_sa.compiler.indices import Draws, Index, Lane, along, lanes, put
+from cvx_sa.compiler.trees import kind
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.losses.power import AbsolutePower
@@ -30,21 +33,6 @@ FEW_ENTRIES = 32  # the most entries of a vector of reductions
 SPARSE_ROW = 5  # up to this many nonzeros a row, a matrix that is not tall makes a sparse LP or QP
 
 Rowwise = list[tuple[int, RowFunction]]
-
-
-class Sum(NamedTuple):
-    table: Table
-    function: RowFunction
-    root: bool = False
-    expectation: tuple[Any, float] | None = None  # the atom, and its weight
-
-
-@dataclass
-class Total:
-    """A convex scalar being gathered: the objective, or something to be bounded from above."""
-
-    exact: list[Affine] = field(default_factory=list)
-    sums: list[Sum] = field(default_factory=list)
 
 
 class Reductions:
@@ -63,14 +51,14 @@ class Reductions:
 
     def add_entries(self, expr: Any, weight: float, total: Total) -> None:
         """Adds weight·sum(expr)."""
-        self._add(self._read(expr, None), weight, total)
+        self._add(self.read(expr, None), weight, total)
 
     def add_expectation(self, atom: Any, weight: float, total: Total) -> None:
         draws, rowwise = Draws(atom.stream, atom.stream.rows), atom.args[0]
         try:
-            ((_, function),) = self.reader.segments(
-                lambda rows: self.reader.at(rowwise, (rows, 0)[: rowwise.ndim]), draws
-            )
+            function = self.reader.at(rowwise, (draws, 0)[: rowwise.ndim])
+        except Split:
+            raise NotImplementedError("An expectation cannot stack rows.") from None
         except NoRule as failure:
             reason = failure.reason or "its rows are not independent"
             raise NotImplementedError(f"This expectation cannot be sampled: {reason}.") from None
@@ -80,10 +68,10 @@ class Reductions:
         """Adds weight times one entry of a reduction."""
         if isinstance(expr, MulExpression):
             return self._add(self._inner_product(expr, entry), weight, total)
-        arg, name = expr.args[0], compose.kind(expr)
+        arg, name = expr.args[0], kind(expr)
         if arg.ndim > 2 and expr.size > 1:
             raise NoRule()
-        rows = self._read(
+        rows = self.read(
             arg, None if expr.size == 1 else put((entry, entry), int(np.ravel(expr.axis)[0]), None)
         )
         sense = self.walk.sense(arg)
@@ -121,7 +109,7 @@ class Reductions:
         for count, function in rows:
             pieces = function.pieces("a constraint on each row")
             domain = RowFunction.sum(RowFunction.of(Nonpositive(), piece) for piece in pieces)
-            self.walk.close(Total(sums=[Sum(count, domain)]))
+            close(Total(sums=[Sum(count, domain)]), self.walk)
 
     def width(self, function: RowFunction) -> tuple[int, float]:
         """The number of data columns that its losses read, and their nonzeros a row."""
@@ -134,14 +122,12 @@ class Reductions:
         )
         return sum(widths.values()), sum(filled) if widths else np.inf
 
-    def _read(self, expr: Any, lane: Lane | None) -> Rowwise:
+    def read(self, expr: Any, lane: Lane | None) -> Rowwise:
         """One lane of an expression, or all of it."""
         while lane is None and isinstance(expr, reshape):
             expr = expr.args[0]
-        return self._segments(
-            (expr.shape[each.index(None)], lambda rows, each=each: self.reader.at(expr, along(each, rows)))
-            for each in ([lane] if lane else lanes(expr.shape))
-        )
+        chosen = [lane] if lane else list(lanes(expr.shape))
+        return self._segments(partial(self.reader.at, expr), chosen, expr.shape[chosen[0].index(None)])
 
     def _inner_product(self, expr: Any, entry: int) -> Rowwise:
         left, right = expr.args
@@ -150,18 +136,14 @@ class Reductions:
         sides = [(left, (*index[: left.ndim - 1], None)), (right, (None, *index[left.ndim - 1 :]))]
         (factor, factor_lane), (other, other_lane) = sides if self.trees.is_constant(left) else sides[::-1]
 
-        def read(rows: Selector) -> RowFunction:
-            function = self.reader.at(other, along(other_lane, rows))
-            return function * self.reader.coefficient(factor, along(factor_lane, rows))
+        def read(index: Index) -> RowFunction:
+            function = self.reader.at(other, along(other_lane, index[0]))
+            return function * self.reader.coefficient(factor, along(factor_lane, index[0]))
 
-        return self._segments([(left.shape[-1], read)])
+        return self._segments(read, [(None,)], left.shape[-1])
 
-    def _segments(self, readings: Any) -> Rowwise:
-        found = [
-            (len(rows), function)
-            for count, read in readings
-            for rows, function in self.reader.segments(read, range(count))
-        ]
+    def _segments(self, read: Callable[[Index], RowFunction], chosen: list[Lane], count: int) -> Rowwise:
+        found = [each[1:] for lane in chosen for each in self.reader.segments(read, lane, count)]
         if max(count for count, _ in found) < self.walk.few_rows:
             raise NoRule()
         return found
@@ -202,7 +184,7 @@ class Reductions:
         if p != 2:  # ‖r‖ <= t where Σ t·|r / t|^p <= t
             bound, inner = self.small.positive(self.small.unknowns()), Total()
             self._add(_each(powers, lambda f: compose.perspective(f, Score.shared(bound))), 1.0, inner)
-            self.small.at_most_zero(self.walk.close(inner) - bound)
+            self.small.at_most_zero(close(inner, self.walk) - bound)
             return total.exact.append(bound * weight)
         singles = [(count, replace(f, summands=(each,))) for count, f in powers for each in f.summands]
         if len(singles) == 1:
@@ -210,7 +192,9 @@ class Reductions:
         roots = [Total() for _ in singles]
         for single, root in zip(singles, roots, strict=True):
             self._add([single], 1.0, root, root=True)
-        return total.exact.append(self.small.norm(Affine.stack(list(map(self.walk.close, roots)))) * weight)
+        return total.exact.append(
+            self.small.norm(Affine.stack([close(root, self.walk) for root in roots])) * weight
+        )
 
     def _extreme(self, rows: Rowwise, weight: float, total: Total) -> None:
         if any(self._is_sparse_program(count, function) for count, function in rows):

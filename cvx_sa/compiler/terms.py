@@ -8,15 +8,13 @@ import numpy as np
 
 from cvx_sa.compiler.affine import Affine
 from cvx_sa.compiler.functions import Mark, Product, RowFunction, Score, Shared, Summand
-from cvx_sa.compiler.indices import Draws
 from cvx_sa.compiler.polynomial import ONE, ZERO, Polynomial, side_by_side
+from cvx_sa.compiler.shelf import Shelf, Table
 from cvx_sa.losses.base import Loss
 from cvx_sa.losses.logistic import Logistic
 from cvx_sa.losses.piecewise_linear import Hinge, Linear, Nonpositive
 from cvx_sa.model import Part, Term
 from cvx_sa.rows.columns import Column, Field, keys
-
-Table = int | Draws  # the number of stored rows, or a stream
 
 
 @dataclass
@@ -102,9 +100,7 @@ def _ratio(summand: Summand, target: Merged) -> float:
     return ratio if scales and not shift else 0.0
 
 
-def draft(
-    merged: Merged, table: Table, resolve: Callable[[Any], Affine], ruler: Callable[[], Field]
-) -> Draft:
+def draft(merged: Merged, table: Table, resolve: Callable[[Any], Affine], shelf: Shelf) -> Draft:
     """Products of the same data and per-row scale become one part, within a score and across scores."""
     groups: dict[tuple[Column | None, Polynomial], dict[int, Affine]] = {}
     for j, score in enumerate(merged.scores):
@@ -124,7 +120,9 @@ def draft(
         if not merged.loss.multiscore or (entries[0].number is not None and len(set(entries)) == 1):
             return entries[0].column()
         read = [keys(entry.column()) for entry in entries] + [keys(part.data) for part in parts]
-        return side_by_side(entries, next((Field(min(own)) for own in read if own), None) or ruler())
+        return side_by_side(
+            entries, next((Field(min(own)) for own in read if own), None) or shelf.ruler(table)
+        )
 
     theta = Affine.stack([theta for _, thetas in ordered for theta in thetas.values()])
     offset, tilt = by_score([score.offset for score in merged.scores]), by_score(merged.tilts)

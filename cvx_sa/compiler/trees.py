@@ -72,7 +72,13 @@ class Trees:
         known = self._current if self.holds(node, CHANGING) else self._values
         if id(node) not in known:
             self.require_stored(node)
-            if node.args:
+            if (
+                node.args
+                and isinstance(node.args[0], Data)
+                and (streamed := self._streamed(node)) is not None
+            ):
+                value = streamed
+            elif node.args:
                 value = (
                     node.numeric([self.value(arg) for arg in node.args])
                     if node.size
@@ -116,11 +122,19 @@ class Trees:
             return left, right
         return right, left
 
+    def _streamed(self, node: Any) -> Array | None:
+        """A sum or product of shared data from one pass, without loading it."""
+        data, *others = node.args
+        if kind(node) == "Sum" and data.ndim and node.axis in (None, 0):
+            return np.sum(data.column_sums) if node.axis is None else data.column_sums
+        is_product = kind(node) == "MulExpression" and data.ndim == 2
+        return data.times(dense(self.value(others[0]))) if is_product else None
+
     def _survey(self, node: Any) -> Facts:
         facts = self._facts.get(id(node))
         if facts is None:
             if type(node) not in self._kinds:
-                self._kinds[type(node)] = sum(bit for kind, bit in KINDS.items() if isinstance(node, kind))
+                self._kinds[type(node)] = sum(bit for each, bit in KINDS.items() if isinstance(node, each))
             shape = getattr(node, "_shape", ())
             kinds, longest, tall = self._kinds[type(node)], max(shape, default=1), 0
             for below in map(self._survey, operands(node)):
@@ -136,6 +150,10 @@ class Trees:
                 kinds |= PARAMETER
             facts = self._facts[id(node)] = Facts(kinds, longest, tall, node)
         return facts
+
+
+def kind(node: Any) -> str:
+    return type(node).__name__.removesuffix("Approx")
 
 
 def operands(node: Any) -> list[Any]:
