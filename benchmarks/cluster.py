@@ -53,9 +53,13 @@ def two_workers():
 
 
 def spread(array, block_rows=BLOCK_ROWS):
-    """The array in the workers' memory."""
+    """The array in the workers' memory. Blocks arrive unaligned, which slows BLAS, so they are copied."""
     with warnings.catch_warnings(action="ignore"):  # about sending much data
-        spread = da.from_array(array, chunks=(block_rows, *array.shape[1:]), name=False).persist()
+        spread = (
+            da.from_array(array, chunks=(block_rows, *array.shape[1:]), name=False)
+            .map_blocks(np.copy)
+            .persist()
+        )
     wait(spread)
     return spread
 
@@ -98,13 +102,11 @@ def race(rows):
     ours, problem = timed(solve, "smooth", X, y)
     print(f"\n| logistic, {rows:,} x 50 | seconds | relative error | times ours |\n|---|--:|--:|--:|")
     print(f"| SA_IPM | {ours:.2f} | | 1 |")
-    unpenalised = {"regularizer": "l2", "lamduh": 0.0}
+    # Its two gradient methods are left out: they are slower than these by far.
     peers = {
-        "newton": ({"tol": 0}, range(2, 12)),
-        "lbfgs": ({"tol": 0}, (10, 15, 20, 25, 30, 40, 60, 100)),
-        "admm": ({**unpenalised, "abstol": 0, "reltol": 0}, (2, 3, 5, 10, 30)),
-        "gradient_descent": ({}, (30, 100, 300)),
-        "proximal_grad": ({**unpenalised, "tol": 0}, (30, 100, 300)),
+        "newton": ({"tol": 0}, range(1, 12)),
+        "lbfgs": ({"tol": 0}, (20, 25, 30, 40, 60, 100)),
+        "admm": ({"regularizer": "l2", "lamduh": 0.0, "abstol": 0, "reltol": 0}, (1, 2, 3, 5, 10, 30)),
     }
     for name, (options, budgets) in peers.items():
         for budget in budgets:  # the fewest iterations that reach the accuracy

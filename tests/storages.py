@@ -40,6 +40,7 @@ STORAGE = {
     "float32": lambda X, _: X.astype(np.float32),
     "big-endian": lambda X, _: X.astype(">f8"),
     "strided": lambda X, _: np.repeat(X, 2, axis=1)[:, ::2],
+    "unaligned": lambda X, _: np.frombuffer(b"." + X.tobytes(), offset=1).reshape(X.shape),
     "reversed": lambda X, _: X[::-1].copy()[::-1],
     "matrix": lambda X, _: X.view(np.matrix),
     "memory map": memory_map,

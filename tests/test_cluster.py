@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_info
 
 from benchmarks import cluster
 from benchmarks.families import make
-from cvx_sa.rows import dask_rows
+from cvx_sa.rows import progress
 from cvx_sa.rows.tables import stored_rows
 from cvx_sa.rows.threads import Workers
 
@@ -39,7 +39,7 @@ def test_folds_run_on_the_workers_and_only_their_sum_comes_back(client, remote):
 
 
 def test_a_long_pass_shows_progress(remote, capsys, monkeypatch):
-    monkeypatch.setattr(dask_rows, "QUIET_SECONDS", 1e-6)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 1e-6)
     assert stored_rows({0: remote[0]}, {}).reduce(
         lambda batch, _: len(batch[0]), Workers(progress=True)
     ) == len(X)

@@ -14,7 +14,7 @@ from storages import STORAGE, every_storage, table
 
 from benchmarks import large_data
 from cvx_sa import SA_IPM, data
-from cvx_sa.rows import stored
+from cvx_sa.rows import progress, stored
 from examples import parquet_folder
 
 COUNT = 3000
@@ -139,6 +139,32 @@ def test_nan_in_weights_is_named_and_not_taken_for_a_sign(wrap):
     weights[2500] = np.nan
     with pytest.raises(ValueError, match="NaN at row 2500 of exposure"):
         weighted_fit(X, Y, data(wrap(weights), name="exposure")).solve(solver=SA_IPM)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, da.from_array])
+def test_verbose_shows_progress_and_leaves_no_threads(wrap, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    before = set(threading.enumerate())
+    weighted_fit(data(wrap(X)), Y, WEIGHTS).solve(solver=SA_IPM, verbose=True)
+    assert "pass:" in capsys.readouterr().err and set(threading.enumerate()) <= before
+
+
+def test_ctrl_c_in_a_pass_ends_it_and_leaves_no_threads(monkeypatch):
+    before, read, main = set(threading.enumerate()), [], threading.main_thread().ident
+    sliced = stored.Rows.slice
+
+    def interrupting(rows, start, stop):
+        if rows.count == COUNT and threading.get_ident() != main:
+            read.append(start)
+            if start == 300:
+                signal.pthread_kill(main, signal.SIGINT)
+        return sliced(rows, start, stop)
+
+    monkeypatch.setattr(stored, "CHUNK_ROWS", (30, 30))
+    monkeypatch.setattr(stored.Rows, "slice", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        weighted_fit(data(X), Y, WEIGHTS).solve(solver=SA_IPM, threads=2)
+    assert len(read) < 20 and set(threading.enumerate()) <= before
 
 
 def test_ctrl_c_in_a_dask_pass_ends_it_and_leaves_no_threads():

@@ -17,8 +17,9 @@ class DenseReader:
 
     def slice(self, start: int, stop: int) -> Any:
         rows = self.array[start:stop]
-        # BLAS needs one axis without gaps. Otherwise NumPy makes this copy at every product.
-        return rows if rows.ndim != 2 or rows.itemsize in rows.strides else np.ascontiguousarray(rows)
+        # BLAS needs aligned entries and one axis without gaps. Otherwise NumPy copies at every product.
+        fit = rows.flags.aligned and (rows.ndim != 2 or rows.itemsize in rows.strides)
+        return rows if fit else rows.copy(order="K")
 
     def take(self, indices: Array) -> Any:
         # np.take is faster than indexing, but first copies a whole array that is not in C order.

@@ -17,6 +17,7 @@ import scipy.sparse as sp
 from tqdm.dask import TqdmCallback
 
 from cvx_sa.arrays import Array
+from cvx_sa.rows import progress
 from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers, serial_blas
@@ -25,7 +26,6 @@ S = TypeVar("S")
 
 FAN_IN = 16  # sums joined by one task
 SCRATCH_BYTES, HEAP_PIECE = 2**25, 120_000  # glibc puts a larger piece outside the heap
-QUIET_SECONDS = 1  # a shorter pass shows no progress bar
 
 
 class DaskRows(Rows):
@@ -116,20 +116,19 @@ def _stack(pieces: list[Any]) -> Any:
     return sp.vstack(pieces, format="csr") if sp.issparse(pieces[0]) else np.concatenate(pieces)
 
 
-def _compute(task: Any, threads: int | None = None, progress: bool = False) -> Any:
+def _compute(task: Any, threads: int | None = None, show_progress: bool = False) -> Any:
     """Runs the task on the scheduler that the caller chose."""
     scheduler = dask.base.get_scheduler(collections=[task])
-    distributed = sys.modules.get("distributed")
-    client = getattr(scheduler, "__self__", None)
+    distributed, client = sys.modules.get("distributed"), getattr(scheduler, "__self__", None)
     if distributed and isinstance(client, distributed.Client):
         future = client.compute(task)
         try:
-            if progress and not _finishes(future, QUIET_SECONDS):
+            if show_progress and not _finishes(future, progress.QUIET_SECONDS):
                 distributed.progress(future, notebook=False)
             return future.result()
         finally:
             future.release()  # after Ctrl-C this cancels the rest of the pass
-    with TqdmCallback(desc="pass", delay=QUIET_SECONDS, leave=False) if progress else nullcontext():
+    with TqdmCallback(tqdm_class=progress.PassBar, unit="task") if show_progress else nullcontext():
         if scheduler is not dask.threaded.get or dask.config.get("pool", None):
             return task.compute()
         # The threads of Dask's default pool would outlive the solve.
