@@ -289,3 +289,11 @@ def test_rounding_from_a_shift_is_not_infeasibility(cones, factorisation):
     assert solution.status is Status.OPTIMAL
     assert solution.objective == pytest.approx(-0.25, abs=1e-8)
     assert solve(replace(step, h=h * 1e12, origin=np.ones(2))).status is Status.INFEASIBLE
+
+
+@pytest.mark.parametrize("tiny", [1e-8, 1e-16, 1e-30])
+def test_a_tiny_bound_does_not_set_the_scale(tiny, factorisation):
+    G = [[0, -1, 0], [0, 0, -1]]
+    solution = solve(program(3, P=np.eye(3), q=[1, -1, 0], G=G, h=[tiny, 0], cones=Cones(soc=(2,))))
+    assert solution.status is Status.OPTIMAL
+    assert solution.objective == pytest.approx(-1, rel=1e-7)

@@ -37,8 +37,9 @@ class Block:
 
 
 class Form:
-    def __init__(self, program: Program, sparse: bool) -> None:
-        self.program, self.n = program, program.size
+    def __init__(self, program: Program, sparse: bool, trust_b: bool = True) -> None:
+        """Unless `trust_b`, the right-hand sides have no say in the unit of x."""
+        self.program, self.n, self.trust_b = program, program.size, trust_b
         self._lay_out()
         convert = sp.csr_array if sparse else dense
         G, P = convert(program.G)[self.order], convert(program.P)
@@ -140,7 +141,7 @@ class Form:
         violated = violated[violated > 0]
         newton = (self.program.q * columns)[curvature > 0] / curvature[curvature > 0]
         from_b = max(typical(b), violated.mean() if len(violated) else 0)
-        return from_b or typical(newton) or typical(self.inherited) / ORIGIN_SHARE or 1.0
+        return self.trust_b * from_b or typical(newton) or typical(self.inherited) / ORIGIN_SHARE or 1.0
 
     def _fill_objective(self, P: Matrix, columns: Array, spreads: list[Array]) -> None:
         """Also choose the units of x and of the objective, which equilibration leaves open."""

@@ -18,6 +18,7 @@ from cvx_sa.ipm.program import Program, Solution, Status
 
 GUESSING_ROUNDS = 20
 POLISHING_ROUNDS = 4
+FAR = 1e4  # an x this many times the guess at its size shows that the guess was bad
 
 
 def solve(
@@ -95,15 +96,34 @@ def _guess(program: Program, tol: float, gap: float | None, warm: Solution | Non
     return None
 
 
+def _follow(
+    program: Program, sparse: bool, tol: float, gap: float | None, watch: Watch | None
+) -> tuple[Path, Solution]:
+    def attempt(trust_b: bool) -> tuple[Path, Solution]:
+        form = Form(program, sparse, trust_b)
+        path = Path(form, SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
+        return path, path.follow(watch)
+
+    path, found = attempt(True)
+    if (
+        found.status in (Status.INACCURATE, Status.FAILED)
+        and path.point.x_size > FAR
+        and path.form.P is not None
+    ):
+        # Tiny right-hand sides may have hidden the curvature, and it may be what sets the size of x.
+        second = attempt(False)
+        if second[1].status is Status.OPTIMAL:
+            return second
+    return path, found
+
+
 def _from_interior(
     program: Program, tol: float, gap: float | None = None, watch: Watch | None = None
 ) -> tuple[Solution, bool]:
     """The answer, and whether the iterates ran away from every optimum."""
     regular, restore = presolve(program)
     sparse, n = _is_sparse(regular) and regular.size > 0, program.size
-    form = Form(regular, sparse)
-    path = Path(form, SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
-    found = path.follow(watch)
+    path, found = _follow(regular, sparse, tol, gap, watch)
     if found.places is None:
         return replace(found, x=found.x[:n], duals=restore(found.duals)), True
     x, places = np.clip(found.x[:n], program.lower, program.upper), found.places[:n]

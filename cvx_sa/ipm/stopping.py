@@ -32,6 +32,8 @@ class Judge:
             np.abs(form.q),
         )
         self.least_margins = ROUNDING * self.b_sizes + min(tol, 1e-8) * form.inherited
+        # Slight curvature still ends a ray, so P x is measured against P itself.
+        self.curvature = 1.0 if form.P is None else min(norm(form.P.diagonal()), 1)
         # What x = 0 violates shows how large x must be.
         self.reach = max(norm(form.cones.excess(form.b)[: form.soft_rows.start]), 1)
 
@@ -67,7 +69,7 @@ class Judge:
         """x shows the same of the multipliers."""
         if not (point.kappa > point.tau and -point.qx > ROUNDING * (self.q_sizes @ np.abs(point.x))):
             return np.inf
-        residual = max(norm(point.Px), norm(point.Ax + point.s))
+        residual = max(norm(point.Px / self.curvature), norm(point.Ax + point.s))
         return certificate_error(residual, -point.qx / max(norm(self.q_sizes), 1), norm(point.x))
 
 
