@@ -21,6 +21,7 @@ METHODS = {
     "smoothed": "smoothed",
     "augmented-lagrangian": "augmented Lagrangian",
 }
+STYLES = ("o-", "s-", "^-", "x:", "D-")  # the smoothed method lies on the subgradient
 BLOCKS = np.repeat([0.0, 2.0, 0.0, 2.0], 10)
 SHRUNK = np.array([0.0, 0.0, 2.0, -4.0, 0.0, 0.0, -1.0, 3.0])
 DEFAULTS = {"k0": 50, "nu": 1.0, "penalty": 1.25}
@@ -60,11 +61,11 @@ def errors(data_sets, k0, nu, penalty, methods=METHODS):
 def sweep(axes, name, values, data_sets):
     table = np.array([errors(data_sets, **DEFAULTS | {name: value}) for value in values])
     print(f"\n| {LABELS[name]} | {' | '.join(map(str, values))} |\n|---|{'--:|' * len(values)}")
-    for label, marker, row in zip(METHODS.values(), "os^xD", table.T, strict=True):
+    for label, style, row in zip(METHODS.values(), STYLES, table.T, strict=True):
         print(
             f"| {label} | {' | '.join(f'{error:.2f}' if error < 100 else f'{error:.0e}' for error in row)} |"
         )
-        axes.semilogy(values, row, marker=marker, markersize=4, label=label)
+        axes.semilogy(values, row, style, markersize=4, label=label)
     axes.set(xlabel=LABELS[name], ylabel="error after one pass", ylim=(0.1, 100))
     return table
 

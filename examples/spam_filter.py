@@ -49,11 +49,18 @@ def features(corpus, messages):
     return hasher.transform(texts), np.where(spam, 1.0, -1.0)
 
 
+def split(words, labels, size):
+    """A growing batch has a quarter as many messages as came before it."""
+    start = 0
+    while start < len(labels):
+        stop = start + (1 + start // 4 if size == "growing" else size)
+        yield words[start:stop], labels[start:stop]
+        start = stop
+
+
 def with_cvx_sa(words, labels, batch_size):
     """The scores, the seconds they took with the learning, and the number of nonzero weights."""
-    batches = [
-        (words[i : i + batch_size], labels[i : i + batch_size]) for i in range(0, len(labels), batch_size)
-    ]
+    batches = list(split(words, labels, batch_size))
     X, y = cvx_sa.Stream(example=batches[0]).fields
     w, b = cp.Variable(WORDS), cp.Variable()
     score = X @ w + b
@@ -89,16 +96,15 @@ def with_vowpal_wabbit(words, labels):
     return np.array(scores), seconds, sum(model.get_weight(int(j)) != 0 for j in np.unique(words.indices))
 
 
-def main(messages=None, batch_sizes=(1, 16, 128), peer=True):
+def main(messages=None, batch_sizes=(1, 16, 128, "growing"), peer=True):
     """Returns the log loss of each corpus and learner."""
     folder = Path(os.environ.get("CVX_SA_DATA", "")) / "spam"
     if not folder.is_dir():
         print(WHERE)
         return {}
     losses = {}
-    print(
-        "| Corpus | Learner | Batch | Log loss | Messages a second | Nonzero weights |\n|---|---|--:|--:|--:|--:|"
-    )
+    print("| Corpus | Learner | Batch | Log loss | Messages a second | Nonzero weights |")
+    print("|---|---|--:|--:|--:|--:|")
     for name, corpus in read_corpora(folder).items():
         words, labels = features(corpus, messages)
         with_cvx_sa(words[:2], labels[:2], 1)  # Numba compiles or loads its kernels here, off the clock

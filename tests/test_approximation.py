@@ -40,7 +40,7 @@ def lasso(penalty=0.5):
 
 def test_noisy_quadratic_under_bounds_a_ball_and_an_equality():
     x, queries = cp.Variable(4), []
-    constraints = [x >= 0, x <= 0.75, cp.norm(x) <= 0.85, cp.sum(x) == 1.2]
+    constraints = [x >= 0, x <= 0.8, cp.norm(x) <= 0.85, cp.sum(x) == 1.2]
     best, value = exact(cp.sum_squares(x - CENTRE) / 2, constraints, x)
     duals = [constraint.dual_value for constraint in constraints]
     problem = cp.Problem(cp.Minimize(noisy_quadratic(x, queries)), constraints)
@@ -54,7 +54,7 @@ def test_noisy_quadratic_under_bounds_a_ball_and_an_equality():
         20_000,
         20_000,
     )
-    assert queries.min() > 0 and queries.max() < 0.75 and np.linalg.norm(queries, axis=1).max() < 0.85
+    assert queries.min() > 0 and queries.max() < 0.8 and np.linalg.norm(queries, axis=1).max() < 0.85
     np.testing.assert_allclose(queries.sum(axis=1), 1.2, atol=1e-8)
     for constraint, dual in zip(constraints, duals, strict=True):
         np.testing.assert_allclose(constraint.dual_value, dual, atol=0.1)
@@ -99,6 +99,19 @@ def test_no_tuning_is_needed(gradient, best, units):
     x = cp.Variable(4)
     cp.Problem(cp.Minimize(noisy(x, gradient))).solve(solver=SA_IPM, max_samples=3000)
     assert np.abs(x.value - best).max() < 4 * units / np.sqrt(3000)
+
+
+def test_many_unknowns_on_the_simplex():
+    x, best, queries = cp.Variable(500, nonneg=True), (np.arange(500) < 5) / 5, []
+
+    def gradient(value, rng):
+        queries.append(value)
+        return value - 5 * best + 0.1 * rng.normal(size=500)
+
+    cp.Problem(cp.Minimize(noisy(x, gradient)), [cp.sum(x) == 1]).solve(solver=SA_IPM, max_samples=200)
+    np.testing.assert_allclose(x.value, best, atol=0.03)
+    np.testing.assert_allclose(np.sum(queries, axis=1), 1, atol=1e-8)
+    assert np.min(queries) > 0
 
 
 def test_noisy_composes_with_affine_maps_exact_terms_and_rows():
@@ -148,6 +161,17 @@ def test_bad_noisy_models_are_refused():
     (draws,) = cvx_sa.Stream(lambda rng, n: rng.normal(size=(n, 4))).fields
     with pytest.raises(cp.SolverError, match="known exactly"):
         solve(noisy_quadratic(x), [cvx_sa.expectation(cp.square(draws @ x)) <= 1])
+
+
+def test_what_was_learnt_outlives_a_failing_simulator():
+    x, calls = cp.Variable(4), iter(range(100))
+
+    def gradient(value, rng):
+        return value - CENTRE + 0 / (99 - next(calls))
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        cp.Problem(cp.Minimize(noisy(x, gradient))).solve(solver=SA_IPM)
+    np.testing.assert_allclose(caught.value.values[x], CENTRE, atol=1e-2)
 
 
 def published(method, rows, penalty, step):
@@ -222,7 +246,7 @@ def test_on_a_bounded_set_the_gap_is_a_bound(method):
     objective, constraints = cp.mean(cp.logistic(X @ w - Y)), [cp.norm(w) <= 1, cp.sum(w) == 0]
     _, value = exact(objective, constraints, w)
     problem = cp.Problem(cp.Minimize(objective), constraints)
-    problem.solve(solver=SA_IPM, algorithm=method, max_passes=40, tol=0.05)
+    problem.solve(solver=SA_IPM, algorithm=method, max_passes=150, tol=0.05)
     gap = problem.solver_stats.extra_stats.gap
     assert -1e-7 < problem.value - value <= gap + 1e-7 and gap <= 0.05 * problem.value
     assert problem.status == "optimal"

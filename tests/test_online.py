@@ -2,6 +2,7 @@
 
 import io
 import os
+import tracemalloc
 
 import cvxpy as cp
 import numpy as np
@@ -107,6 +108,19 @@ def test_an_overflow_late_in_a_batch_is_rolled_back():
     assert_same(learner.state(), before)
 
 
+def test_a_row_costs_no_memory_in_proportion_to_the_width():
+    X, _, y = words(3, 2**18)
+    model = Classifier(2**18)
+    learner = Online(model.problem)
+    learner.update(X, y)
+    tracemalloc.start()
+    learner.update(X, y)
+    scores = learner.evaluate(model.score, X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**17 and np.all(scores * y > 0)
+
+
 def test_a_foreign_state_or_problem_is_refused():
     model = Classifier(WIDE)
     state = Online(model.problem).state()
@@ -120,6 +134,10 @@ def test_a_foreign_state_or_problem_is_refused():
             Online(model.problem, state=wrong)
     with pytest.raises(ValueError, match="max_samples"):
         Online(model.problem, max_samples=10)
+    with pytest.raises(cp.SolverError, match="infeasible"):
+        Online(
+            cp.Problem(model.problem.objective, [model.w >= 1, cp.sum(model.w) <= 1]), algorithm="smoothed"
+        )
     with pytest.raises(cp.SolverError, match="exactly one stream"):
         Online(cp.Problem(cp.Minimize(cp.square(model.b))))
 

@@ -16,7 +16,7 @@ from cvx_sa.algorithms.approximation.answer import multipliers
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
-from cvx_sa.ipm.program import Status
+from cvx_sa.ipm.program import Program, Status
 from cvx_sa.losses.base import KinkedLoss, SmoothLoss
 from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.model import Model
@@ -26,10 +26,10 @@ from cvx_sa.rows.columns import Batch, read, row_count
 from cvx_sa.rows.reader import Reader
 
 PRIOR_ROWS = 1 / 8  # a coordinate's start counts for this many typical rows
-BLOCK_ROWS = 128  # the most rows whose losses are expanded at one point
-SWEEP_GROWTH = 1.125  # untouched coordinates catch up with their penalty when the rows have grown by this
+BLOCK_ROWS = 256  # the most rows whose losses are expanded at one point
+SWEEP_GROWTH = 1.25  # untouched coordinates catch up with their penalty when the rows have grown by this
 READ_ROWS = 4096
-MAX_ROWS = 10**7  # of a solve without a budget
+ENDLESS_CAP = 20_000_000  # rows, unless the caller sets a budget
 
 
 def is_separable(model: Model) -> bool:
@@ -44,6 +44,7 @@ def is_separable(model: Model) -> bool:
         (smooth or kinked)
         and not (term.loss.multiscore or term.root or term.bound is not None)
         and np.all(np.diff(term.coefficients.indptr) == 1)
+        and np.bincount(term.coefficients.indices).max() == 1
         and np.all(quadratic.row == quadratic.col)
         and np.all(small.lower <= small.upper)
     )
@@ -58,11 +59,11 @@ class CoordinateLearner:
         self._kernels = coordinate_kernels
         self._term, self._small, small = model.terms[0], model.small, model.small
         self._shifted = bool(self._term.shift.any())
-        curvature = small.P.diagonal()
-        self._penalty = np.column_stack([small.l1, small.kink, small.lower, small.upper, curvature, small.q])
-        self._summary = np.zeros((small.size, 3))
+        self._scaled = bool(np.any(self._term.coefficients.data != 1))
+        self._penalties, self._kinds = _penalties(small)
+        self._summary, self._slots = np.full((small.size, 3), 0.0), np.full(small.size, 0, np.uint32)
         self.x = np.clip(small.kink, small.lower, small.upper)
-        self._kernels.settle(np.flatnonzero(curvature), self.x, self._summary, self._penalty, 1)
+        self._settle(np.flatnonzero(small.P.diagonal()), 1)
         self.seen = self._swept = 0
         self.loss = 0.0  # a mean that favours recent rows, each taken before it was learnt
         self._distance = self._curvature = self._typical = (
@@ -73,41 +74,48 @@ class CoordinateLearner:
             self._counters = state["counters"]
 
     def update(self, batch: Batch) -> None:
-        chunk = Chunk(self._term, batch)
-        starts, columns, values = self._jacobian(chunk, batch)
-        counters, x, summary = self._counters, self.x.take(columns), self._summary.take(columns, axis=0)
+        """Learns on a copy of the coordinates that the batch touches, so that an error changes nothing."""
+        chunk, counters = Chunk(self._term, batch), self._counters
+        rows, touched = self._jacobian(chunk, batch)
+        x, summary, penalty = self._gather(touched)
         try:
             with np.errstate(over="ignore", invalid="ignore"):
-                self._learn(chunk, starts, columns, values)
-            if not (np.isfinite(self._counters).all() and np.isfinite(self.x.take(columns)).all()):
-                raise ValueError("The loss or its slope overflows on this batch.")
+                self._learn(chunk, rows, (x, summary, penalty))
+                if not np.isfinite(self._counters.sum() + x.sum() + summary.sum()):
+                    raise ValueError("The loss or its slope overflows on this batch.")
         except BaseException:
-            self._counters, self.x[columns], self._summary[columns] = counters, x, summary
+            self._counters = counters
             raise
-        if self.seen > SWEEP_GROWTH * self._swept:
-            touched = np.flatnonzero(self._summary[:, 0] > 0)
-            self._kernels.settle(touched, self.x, self._summary, self._penalty, self.seen)
+        self._kernels.scatter(touched, x, summary, self.x, self._summary)
+        if self.seen > max(SWEEP_GROWTH * self._swept, self._swept + BLOCK_ROWS):
+            self._settle(np.flatnonzero(self.x != 0), self.seen)
             self._swept = self.seen
 
-    def _learn(self, chunk: Chunk, starts: Array, columns: Array, values: Array) -> None:
+    def _gather(self, coordinates: Array) -> tuple[Array, Array, Array]:
+        penalty = self._penalties.take(self._kinds.take(coordinates), axis=0)
+        return self.x.take(coordinates), self._summary.take(coordinates, axis=0), penalty
+
+    def _settle(self, coordinates: Array, seen: int) -> None:
+        x, summary, penalty = self._gather(coordinates)
+        self._kernels.settle(x, summary, penalty, seen)
+        self.x[coordinates] = x
+
+    def _learn(
+        self, chunk: Chunk, rows: tuple[Array, Array, Array], tables: tuple[Array, Array, Array]
+    ) -> None:
         """NumPy expands the losses of a block of rows to second order, and the kernel takes them in turn."""
         base = chunk.scores(self._term.shift) if self._shifted else chunk.offset
         offset, weight, tilt = (np.full(chunk.count, column) for column in (base, chunk.weight, chunk.tilt))
-        least_square = _typical_square(values)
-        first = 0
+        starts, columns, values = rows
+        first, least_square = 0, _typical_square(values)
         while first < chunk.count:
             last = min(first + min(1 + self.seen // 8, BLOCK_ROWS), chunk.count)
-            rows, anchors = slice(first, last), np.empty(last - first)
-            block = starts[first : last + 1], columns, values
-            self._kernels.products(*block, self.x, anchors)
-            slopes, curvatures = self._expand(anchors + offset[rows], weight[rows], tilt[rows])
-            if self._typical > 0:
-                prior, tables = PRIOR_ROWS * self._typical, (self.x, self._summary, self._penalty)
-                self._kernels.learn(
-                    *block, anchors, slopes, curvatures, prior, least_square, *tables, self.seen
-                )
-            self.seen += last - first
-            first = last
+            span, block = slice(first, last), (starts[first : last + 1], columns, values)
+            anchors = self._kernels.products(*block, tables[0])
+            expansion = self._expand(anchors + offset[span], weight[span], tilt[span])
+            if prior := PRIOR_ROWS * self._typical:
+                self._kernels.learn(*block, anchors, *expansion, prior, least_square, *tables, self.seen)
+            self.seen, first = self.seen + last - first, last
 
     def _expand(self, z: Array, weight: Array, tilt: Array) -> tuple[Array, Array]:
         """Each row's slope, and a curvature that keeps a step from going far past the loss's minimum."""
@@ -125,26 +133,24 @@ class CoordinateLearner:
         self._typical = max(self._typical, self._curvature)
         return weight * slopes + tilt, curvatures
 
-    def _jacobian(self, chunk: Chunk, batch: Batch) -> tuple[Array, Array, Array]:
-        """The scores' Jacobian in x, as CSR arrays. SciPy's products would cost O(width) for each batch."""
+    def _jacobian(self, chunk: Chunk, batch: Batch) -> tuple[tuple[Array, Array, Array], Array]:
+        """The scores' Jacobian as CSR arrays, and the coordinates of x that are its columns.
+
+        SciPy's products would cost the model's width for each batch.
+        """
         count, parts, selection = chunk.count, self._term.parts, self._term.coefficients
-        blocks = [
-            (np.arange(count + 1), np.zeros(count, int), np.ones(count))
-            if part.data is None
-            else _csr_arrays(read(part.data, batch))
-            for part in parts
-        ]
-        starts: Any = np.sum([block[0] for block in blocks], axis=0, dtype=np.int64)
-        cursors, columns, values = starts[:-1].copy(), np.empty(starts[-1], np.int64), np.empty(starts[-1])
-        first = 0
+        ones = np.arange(count + 1, dtype=np.int32), np.zeros(count, np.int32), np.ones(count)
+        blocks = [ones if part.data is None else _csr_arrays(read(part.data, batch)) for part in parts]
+        starts: Any = sum(block[0].astype(np.uint64) for block in blocks)
+        cursors, columns, values = starts[:-1].copy(), np.empty(starts[-1], np.uint32), np.empty(starts[-1])
+        first, used = 0, np.arange(0)  # places in θ
         for part, block in zip(parts, blocks, strict=True):
             scales = np.full(count, np.ravel(read(part.scale, batch)))
-            unknowns, factors = selection.indices[first:], selection.data[first:]
-            self._kernels.place(*block, scales, unknowns, factors, cursors, columns, values)
-            first += part.width
-        if not np.isfinite(np.einsum("i,i", values, values)):
-            raise ValueError("The squares of this batch's entries overflow.")
-        return starts, columns, values
+            distinct = self._kernels.place(*block, scales, self._slots, len(used), cursors, columns, values)
+            first, used = first + part.width, np.concatenate([used, first + distinct])
+        if self._scaled:
+            values *= selection.data[used][columns]
+        return (starts, columns, values), selection.indices.take(used).astype(np.intp)
 
     @property
     def _counters(self) -> Array:
@@ -173,23 +179,40 @@ class CoordinateLearner:
 def solve_by_coordinates(model: Model, options: Options) -> Result:
     """One pass over the stream of a model that `is_separable`, until it or a budget ends."""
     learner, monitor = CoordinateLearner(model, options), Monitor(options)
+    try:
+        ending = _feed(model, learner, monitor)
+    except Exception as error:
+        if learner.seen:  # what was learnt outlives a failing stream
+            error.result = learner.result()  # type: ignore[attr-defined]
+        raise
+    result = learner.result()
+    return replace(result, report=replace(monitor.report, message=f"{ending} {result.report.message}"))
+
+
+def _feed(model: Model, learner: CoordinateLearner, monitor: Monitor) -> str:
+    """Returns why it stopped."""
+    options, next_record = monitor.options, 0.0
     reader = Reader(model.terms[0].rows, np.random.default_rng([options.seed, 0]))  # type: ignore[arg-type]
-    cap = MAX_ROWS if options.max_samples is None and options.time_limit is None else np.inf
-    monitor.report.message, next_record = "A budget ended the solve.", 0
+    cap = ENDLESS_CAP if options.max_samples is None and options.time_limit is None else np.inf
     while (most := int(min(READ_ROWS, monitor.rows_left, cap - reader.count))) and not monitor.stopped:
         if (batch := reader.next(most)) is None:
             if not reader.count:
-                raise ValueError("The stream is empty: it has no rows left.")
-            monitor.report.message = "The stream ended."
-            break
+                raise ValueError("The stream is empty: it gave no rows. An iterator can be read only once.")
+            return "The stream ended."
         learner.update(batch)
         monitor.visit(row_count(batch))
         if learner.seen > next_record:
             monitor.record(model.small.objective(learner.x) + learner.loss, np.inf, 0.0, 0.0, learner.seen)
-            next_record = int(SWEEP_GROWTH * learner.seen)
-    result = learner.result()
-    monitor.report.message += f" {result.report.message}"
-    return replace(result, report=monitor.report)
+            next_record = 1.1 * learner.seen
+    return "A budget ran out." if reader.count < cap else f"A solve without a budget ends at {cap:,} rows."
+
+
+def _penalties(small: Program) -> tuple[Array, Array]:
+    """A table with a row for each run of equal penalties, and each coordinate's row. It stays in cache."""
+    fields = [small.l1, small.kink, small.lower, small.upper, small.P.diagonal(), small.q]
+    opens = np.append(True, np.any([field[1:] != field[:-1] for field in fields], axis=0))
+    kinds = np.cumsum(opens) - 1
+    return np.column_stack([field[opens] for field in fields]), kinds.astype(np.min_scalar_type(kinds[-1]))
 
 
 def _mean(mean: float, count: float, new: Array) -> float:

@@ -5,10 +5,24 @@ from dataclasses import replace
 import numpy as np
 import scipy.sparse as sp
 
+from cvx_sa.algorithms.approximation.region import with_objective
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Duals, Program, Status
 from cvx_sa.ipm.solver import solve
 from cvx_sa.model import Model
+from cvx_sa.report import Report, Result, TermResult
+
+
+def infeasibility(model: Model) -> Result | None:
+    """The certificate, if the constraints cannot be met."""
+    small, nothing = model.small, np.zeros(model.small.size)
+    if not len(small.h) and np.all(small.lower <= small.upper):
+        return None
+    found = solve(with_objective(small, nothing, nothing))
+    if found.status is not Status.INFEASIBLE:
+        return None
+    terms = tuple(TermResult(np.nan, 0.0) for _ in model.terms)
+    return Result(found.status, found.x, np.inf, found.duals, terms, Report())
 
 
 def objective(model: Model, x: Array, values: Array) -> float:

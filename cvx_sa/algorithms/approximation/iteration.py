@@ -20,7 +20,7 @@ DIVERGED = 1e100
 
 
 class Average:
-    """A weighted mean that drops the first sixteenth to quarter of the steps, with their way from the start."""
+    """A weighted mean that drops the approach from the start: the first 1/16 to 1/4 of the steps."""
 
     STATE = ("mean", "weight", "recent", "recent_weight")
 
@@ -42,7 +42,7 @@ class Iteration:
     No array is ever changed in place, so a `state` is a snapshot that costs nothing.
     """
 
-    STATE: tuple[str, ...] = ("k", "method", "metric", "point", "gradient", "values", "diagonal")
+    STATE: tuple[str, ...] = ("k", "v", "method", "metric", "point", "gradient", "values", "diagonal")
 
     def __init__(self, model: Model, options: Options):
         if any(
@@ -60,14 +60,14 @@ class Iteration:
         self.method: Any = method(lifted.program, lifted.guess)
         full = method is InteriorPoint and not options.step and lifted.program.size <= FULL_METRIC_UNKNOWNS
         self.metric = Metric(self.method.v, full, method.hold)
-        self.k, self.point = 0, Average(self.method.v)
+        self.k, self.v, self.point = 0, self.method.v, Average(self.method.v)
         self.gradient, self.values = Average(0 * guess), Average(np.zeros(len(model.terms)))
         self.diagonal = np.full(lifted.program.size, np.inf)  # of the last Newton matrix
 
     @property
     def query(self) -> Array:
         """Where the next gradient is wanted."""
-        return self._lifted.x(self.method.v)
+        return self._lifted.x(self.v)
 
     @property
     def rows(self) -> int:
@@ -81,13 +81,11 @@ class Iteration:
 
     def advance(self, estimate: Estimate) -> None:
         """Step with an estimate of the sampled terms at `query`."""
-        program, method, k = self._lifted.program, self.method, self.k + 1
-        v = method.v
+        program, method, k, v = self._lifted.program, self.method, self.k + 1, self.v
         y = self._adjoint @ estimate.gradient + program.P @ v + program.q
         if not method.splits:
             y += program.l1 * method.sign(v - program.kink)
-        if not max(np.abs(y).max(), np.abs(v).max()) < DIVERGED:
-            raise FloatingPointError("The iterates diverged, or left the domain of a loss.")
+        _require_moderate(y)
         if self._options.step:
             method.capped(y, self._cap(k))
         else:
@@ -95,8 +93,9 @@ class Iteration:
             H, noise = self.metric.matrix()
             method.adaptive(y, k, H, noise)
             self.diagonal = (H if H.ndim == 1 else H.diagonal()) / k
-        self.k, weight = k, k * max(estimate.samples, 1)
-        self.point.add(k, weight, method.v)
+        _require_moderate(method.v)
+        self.k, self.v, weight = k, method.v, k * max(estimate.samples, 1)
+        self.point.add(k, weight, self.v)
         self.gradient.add(k, weight, estimate.gradient)
         self.values.add(k, weight, estimate.values)
 
@@ -110,7 +109,7 @@ class Iteration:
     def solution(self, clean: bool) -> Array:
         """The last iterate as published, or else the average; if `clean`, with exact zeros and bounds."""
         program, method = self._lifted.program, self.method
-        v = method.v if self._options.step else self.point.mean
+        v = self.v if self._options.step else self.point.mean
         if not isinstance(method, InteriorPoint):
             v = project(program, v)
         elif clean and not self._options.step and not len(program.h):
@@ -123,6 +122,11 @@ class Iteration:
     def restore(self, state: Mapping[str, Array]) -> None:
         for name, owner, field in _fields(self):
             setattr(owner, field, state[name] if state[name].ndim else state[name].item())
+
+
+def _require_moderate(values: Array) -> None:
+    if not np.abs(values).max() < DIVERGED:
+        raise FloatingPointError("The iterates diverged, or left the domain of a loss.")
 
 
 def _fields(owner: Any) -> Iterator[tuple[str, Any, str]]:

@@ -4,16 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from cvx_sa.algorithms.approximation.answer import multipliers, objective, tangent_gap
+from cvx_sa.algorithms.approximation.answer import infeasibility, multipliers, objective, tangent_gap
 from cvx_sa.algorithms.approximation.iteration import Iteration
-from cvx_sa.algorithms.approximation.region import with_objective
 from cvx_sa.algorithms.approximation.sources import Estimate, Sources, fold
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.ipm.program import Status
-from cvx_sa.ipm.solver import solve
 from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL, Options
-from cvx_sa.report import Report, Result, TermResult
+from cvx_sa.report import Result, TermResult
 from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.tables import require_finite
@@ -30,10 +28,15 @@ def solve_by_approximation(model: Model, options: Options) -> Result:
     with workers(options.threads) as pool, np.errstate(all="ignore"):
         for rows in sources.stored:
             require_finite(rows, pool)
-        if proof := _infeasible(model):
+        if proof := infeasibility(model):
             return proof
         iteration = Iteration(model, options)
-        _iterate(model, iteration, sources, monitor)
+        try:
+            _iterate(model, iteration, sources, monitor)
+        except Exception as error:
+            if iteration.k:  # what was learnt outlives a failing simulator or stream
+                error.result = _finish(model, iteration, sources.stored, pool, monitor)  # type: ignore[attr-defined]
+            raise
         return _finish(model, iteration, sources.stored, pool, monitor)
 
 
@@ -42,7 +45,7 @@ def _iterate(model: Model, iteration: Iteration, sources: Sources, monitor: Moni
     unlimited = monitor.rows_left == np.inf and options.time_limit is None
     steps: float = FIXED_STEPS if options.step or options.batch_size else GROWING_STEPS
     steps = steps if unlimited else np.inf
-    report.message, next_record = "A budget ended the solve.", 1.0
+    report.message, next_record = "A budget ran out.", 1.0
     while iteration.k < steps and not monitor.stopped:
         most = np.floor(np.round(monitor.rows_left, 6) / max(sources.count, 1))
         if most < 1:
@@ -51,13 +54,13 @@ def _iterate(model: Model, iteration: Iteration, sources: Sources, monitor: Moni
         estimate = sources.draw(x, int(min(iteration.rows, most)), int(min(iteration.calls, most)))
         if estimate is None:
             if not iteration.k:
-                raise ValueError("The stream is empty: it has no rows left.")
+                raise ValueError("The stream is empty: it gave no rows. An iterator can be read only once.")
             report.message = "The stream ended."
             break
         monitor.visit(estimate.samples or 1)
         try:
             iteration.advance(estimate)
-        except FloatingPointError as error:
+        except (FloatingPointError, np.linalg.LinAlgError) as error:
             if not iteration.k:
                 raise NotImplementedError("The objective is not finite at the starting point.") from error
             report.message = str(error)
@@ -67,19 +70,8 @@ def _iterate(model: Model, iteration: Iteration, sources: Sources, monitor: Moni
                 objective(model, x, estimate.values), np.inf, 0.0, iteration.method.mu, estimate.samples
             )
             next_record = 1.01 * iteration.k
-
-
-def _infeasible(model: Model) -> Result | None:
-    small, nothing = model.small, np.zeros(model.small.size)
-    if not len(small.h) and np.all(small.lower <= small.upper):
-        return None
-    found = solve(with_objective(small, nothing, nothing))
-    terms = tuple(TermResult(np.nan, 0.0) for _ in model.terms)
-    return (
-        Result(found.status, found.x, np.inf, found.duals, terms, Report())
-        if found.status is Status.INFEASIBLE
-        else None
-    )
+    if iteration.k == steps:
+        report.message = f"A solve without a budget ends at {steps:,} steps."
 
 
 def _finish(

@@ -40,15 +40,15 @@ class Metric:
     def matrix(self) -> tuple[Array, float]:
         """H, or only its diagonal, and trace(H⁻¹·Σ Δy Δyᵀ): what all the noise is worth in the objective."""
         full = self.spread.ndim == 2
-        worth = np.sqrt(self.spread.diagonal() if full else self.spread) * self.radius
-        largest = worth.max() or 1.0
-        diagonal = np.where(worth > 0, worth, self._hold * largest) / self.radius**2
+        sizes = np.sqrt(self.spread.diagonal() if full else self.spread)
+        diagonal = np.where(sizes > 0, sizes, self._hold * sizes.max() or 1.0) / self.radius
+        worth = sizes * self.radius
         if not full:
             return diagonal, float(worth.sum())
         # Far smaller entries would drown in the rounding of the matrix root, so they stay diagonal.
-        coupled = np.flatnonzero(worth > 10 * FLOOR * largest)
+        coupled = np.flatnonzero(worth > 10 * FLOOR * worth.max())
         H, block, radii = np.diag(diagonal), (coupled[:, None], coupled), self.radius[coupled]
         squares, axes = np.linalg.eigh(self.spread[block] * np.outer(radii, radii))
         axes /= radii[:, None]
-        H[block] = (axes * np.sqrt(np.maximum(squares, (FLOOR * largest) ** 2))) @ axes.T
+        H[block] = (axes * np.sqrt(np.maximum(squares, (FLOOR * worth.max()) ** 2))) @ axes.T
         return H, float(worth.sum())

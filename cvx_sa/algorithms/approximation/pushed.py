@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from cvx_sa.algorithms.approximation.answer import multipliers, objective
+from cvx_sa.algorithms.approximation.answer import infeasibility, multipliers, objective
 from cvx_sa.algorithms.approximation.iteration import Iteration
 from cvx_sa.algorithms.approximation.sources import fold
 from cvx_sa.arrays import Array
@@ -24,6 +24,8 @@ class StepLearner(Iteration):
     def __init__(self, model: Model, options: Options, state: Mapping[str, Array] | None = None):
         if any(term.rows is not model.terms[0].rows for term in model.terms):
             raise NotImplementedError("The named algorithms cannot mix stored rows with pushed ones.")
+        if infeasibility(model):
+            raise NotImplementedError("Its constraints are infeasible.")
         super().__init__(model, options)
         self._model, self.seen = model, 0
         if state is not None:
