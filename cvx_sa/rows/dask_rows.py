@@ -124,7 +124,7 @@ def _compute(task: Any, threads: int | None = None, show_progress: bool = False)
         future = client.compute(task)
         try:
             if show_progress and not _finishes(future, progress.QUIET_SECONDS):
-                distributed.progress(future, notebook=False)
+                distributed.progress(future, notebook=False, complete=False)
             return future.result()
         finally:
             future.release()  # after Ctrl-C this cancels the rest of the pass
