@@ -35,9 +35,9 @@ class Confidence:
         rng = np.random.default_rng(options.seed)
         self._noise = [_draws(track.past, rng) for track in tracks]
         self._rounding = sum(
-            error * result.terms[model.terms.index(term)].multiplier
+            tied * width * result.terms[model.terms.index(term)].multiplier
             for track in tracks
-            for term, error in zip(track.stage.terms, track.stage.rounding, strict=True)
+            for term, tied, width in zip(track.stage.terms, track.tied, track.stage.widths, strict=True)
         )
         self._ceilings = sum(map(_ceilings, tracks, self._noise), np.zeros(DRAWS))
         self._early = any(t.past.count < ROWS_FOR_EACH_UNKNOWN * len(t.stage.theta) for t in tracks)

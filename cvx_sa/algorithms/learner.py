@@ -26,8 +26,8 @@ from cvx_sa.rows.stream import StreamRows
 
 MAX_WIDTH = 1000  # coefficients in the terms of one stream
 PILOT_ROWS = (200, 8192)  # for each coefficient, and at least
-PILOT_ENTRIES = 2**23  # a pilot that has no solution grows until it holds this many numbers
-FOLD_ROWS = (1024, 8192)  # fewer wait for more, and more are split so as to stay in cache
+PILOT_ENTRIES = 2**23  # a pilot with ties, or with no solution, grows until it holds this many numbers
+FOLD_ROWS = (1024, 16384)  # fewer wait for more, and more are split so as to stay in cache
 SOLVED = (Status.OPTIMAL, Status.INACCURATE)
 
 
@@ -139,7 +139,7 @@ class Learner:
 
         They are the point `x`, the rows seen (`counts`) and the count at the next step (`due`); for stream k,
         the rows not yet folded (`waiting{k}.{field}.*`); and after the pilot, `track{k}.*`: the fields of
-        the tallies `past`, `last` and `fresh`, and the rows `witness` and `edge`.
+        the tallies `past`, `last` and `fresh`, the rows `witness` and `edge`, `tied` and `before`.
         """
         state = {"x": self.x.copy(), "counts": np.array(self.counts), "due": np.array(self.due)}
         for k, batches in enumerate(self.waiting):
@@ -189,10 +189,10 @@ class Learner:
         self.x = result.x
         if final or max(self.counts) >= self.pilot_rows:
             pairs = zip(self.groups.values(), pilots.values(), strict=True)
-            self.tracks = tuple(
-                Track.begin(terms, self.x, pilot, self.options.seed) for terms, pilot in pairs
-            )
-            self.waiting = ((),) * len(self.groups)
+            tracks = tuple(Track.begin(terms, self.x, pilot, self.options.seed) for terms, pilot in pairs)
+            # Quadratics cannot carry the point from one tie to the next, so exact rows must choose it.
+            if final or max(self.counts) >= self.pilot_limit or not any(track.tied.any() for track in tracks):
+                self.tracks, self.waiting = tracks, ((),) * len(self.groups)
         return self.step() if retried else result  # a step leaves the prior out of the objective
 
 

@@ -47,7 +47,7 @@ def track_arrays(track: Track, name: str) -> dict[str, Array]:
     }
     for batch in BATCHES:
         arrays |= batch_arrays(getattr(track, batch), f"{name}.{batch}")
-    return arrays
+    return arrays | {f"{name}.before": track.stage.before.copy(), f"{name}.tied": track.tied.copy()}
 
 
 def saved_track(state: Mapping[str, Array], name: str, terms: tuple[Term, ...], x: Array) -> Track:
@@ -57,4 +57,6 @@ def saved_track(state: Mapping[str, Array], name: str, terms: tuple[Term, ...], 
 
     past, last, fresh = map(tally, TALLIES)
     witness, edge = (saved_batch(state, f"{name}.{batch}") for batch in BATCHES)
-    return Track(Stage(terms, x, witness, past.metric, past.count), past, last, fresh, witness, edge)
+    before, tied = np.array(state[f"{name}.before"]), np.array(state[f"{name}.tied"])
+    stage = Stage(terms, x, before, witness, past.metric, past.count)
+    return Track(stage, past, last, fresh, witness, edge, tied)

@@ -17,6 +17,7 @@ from cvx_sa.losses.norm import Norm
 from cvx_sa.losses.piecewise_linear import Hinge, Linear, Maximum
 
 BAND = 2.5  # the band's half-width, in units of a score's sampling error
+HEADROOM = 10.0  # above the largest typical score of an exponential
 
 
 @dataclass(frozen=True)
@@ -80,28 +81,38 @@ def can_soften(loss: Loss) -> bool:
 def softened(loss: Loss, width: float) -> Loss:
     if isinstance(loss, SmoothLoss) and loss.positive_domain:
         return Extended(loss, width, np.inf)
+    if isinstance(loss, SmoothLoss) and loss.explosive:
+        return Extended(loss, -np.inf, width)
     return STAND_INS[type(loss)](loss, width) if type(loss) in STAND_INS else loss
 
 
-def band_width(loss: Loss, z: Array, error: float) -> float:
+def band_width(loss: Loss, z: Array, move: Array, error: float) -> float:
     """The width for typical scores `z`, whose sampling error is the fraction `error` of their spread.
 
-    For a loss with a domain it is the score below which the loss is extended.
+    For a loss with a domain, or one that could overflow, it is the score past which the loss is extended.
     """
     if has_domain(loss):
         return float(z[z > 0].min(initial=np.abs(z).max() or 1.0) / 2)
+    if isinstance(loss, SmoothLoss) and loss.explosive:
+        return float(z.max() + HEADROOM)
+    if not isinstance(loss, KinkedLoss):
+        return 0.0
+    # A step over the band would miss the curvature of rows that tie there, and the next would be longer.
+    return float(max(BAND * error * _spread(loss.distance(z)), np.quantile(np.abs(move), 0.9), 1e-30))
+
+
+def tied_weight(loss: Loss, z: Array, weight: Array | float, unknowns: int) -> float:
+    """The mean weight of the rows that tie on the kink, if there are more than a vertex explains.
+
+    Discrete data leaves a true kink in the mean, and there the band costs up to this times its width.
+    """
     if not isinstance(loss, KinkedLoss):
         return 0.0
     distance = loss.distance(z)
-    spread = np.minimum(distance, np.quantile(distance, 0.99)).mean()  # deaf to outliers, and to ties
-    return max(float(BAND * spread * error), 1e-30)
+    tied = (distance < 1e-4 * _spread(distance)) & (weight > 0)
+    return float(np.mean(weight * tied)) if tied.sum() > unknowns + 0.005 * len(tied) else 0.0
 
 
-def rounding_error(loss: Loss, z: Array, width: float) -> float:
-    """What the band can cost a row on average. It is of first order only if many rows tie on the kink."""
-    if not isinstance(loss, KinkedLoss):
-        return 0.0
-    distance = loss.distance(z)
-    near, around = np.count_nonzero(distance < 2 * width), np.count_nonzero(distance < 6 * width)
-    tied = 1.5 * (near - around / 3)
-    return tied / len(distance) * width / 2 if tied > 4 * np.sqrt(near) else 0.0
+def _spread(distance: Array) -> float:
+    """A typical distance that neither outliers nor ties decide."""
+    return float(np.minimum(distance, np.quantile(distance, 0.99)).mean())

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cvx_sa.algorithms.approximation import solve_by_approximation
-from cvx_sa.algorithms.coordinates import is_separable, solve_by_coordinates
+from cvx_sa.algorithms.coordinates import ENDLESS_CAP, is_separable, solve_by_coordinates
 from cvx_sa.algorithms.learner import FOLD_ROWS, Learner, fits
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.model import Model
@@ -12,8 +12,6 @@ from cvx_sa.report import Result
 from cvx_sa.rows.columns import row_count
 from cvx_sa.rows.reader import Reader
 from cvx_sa.rows.threads import serial_blas
-
-ENDLESS_CAP = 20_000_000  # rows, unless the caller sets a budget
 
 
 class Feed:
@@ -85,4 +83,4 @@ def _learn(learner: Learner, feed: Feed, monitor: Monitor) -> Result:
         if final or monitor.stopped:
             monitor.report.message = feed.end
             return learner.conclude(result, monitor.report, gap if final else None)
-        count *= 2
+        count = 2 * count if learner.tracks or count >= learner.pilot_limit else learner.pilot_limit

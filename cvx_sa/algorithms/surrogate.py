@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.fold import leverage_sketch
-from cvx_sa.algorithms.remainders import _square_root
+from cvx_sa.algorithms.remainders import square_root
 from cvx_sa.algorithms.softening import has_domain
 from cvx_sa.algorithms.stored import solve_stored
 from cvx_sa.algorithms.subproblem import Local, solve_subproblem
@@ -94,7 +94,7 @@ def quadratics(track: Track, tally: Tally) -> list[Local]:
 def _as_rows(local: Local, x: Array) -> Term:
     """The quadratic as stored rows: squares of a root of its Hessian, and one row that is only tilted."""
     assert local.hessian is not None
-    term, (root, _) = local.term, _square_root(local.hessian)
+    term, (root, _) = local.term, square_root(local.hessian)
     linear = np.eye(1, len(root) + 1)[0]
     rows = Rows(
         {0: np.vstack([local.gradient, root]), 1: local.value * linear, 2: (1 - linear) / 2, 3: linear}

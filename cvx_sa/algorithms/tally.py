@@ -64,11 +64,10 @@ class _Look:
         moves = chunk.moves(directions)
         self.z = moves[0] + chunk.offset
         self.values, self.slopes = chunk.losses(self.z)
-        sketched = moves[1:].reshape(-1, chunk.count)
-        self.leverage = np.minimum(chunk.weight * np.einsum("kn,kn->n", sketched, sketched), 1)
+        self.leverage = np.minimum(chunk.weight * _squares(moves[1:]), 1)
         self.curvature = cast(SmoothLoss, term.loss).curvature(self.z)
         self.bend = chunk.weight * _trace(self.curvature)
-        self.pull = _relative((np.atleast_2d(self.slopes) ** 2).sum(axis=0))
+        self.pull = _relative(_squares(self.slopes))
 
     def importance(self) -> Array:
         return (1 + _relative(self.leverage)) * (1 + _relative(self.bend) + self.pull)
@@ -103,18 +102,30 @@ def fold(
     chance = np.ones(count)
     if keep < count:
         chance = np.minimum(keep / count * _relative(sum(look.importance() for look in looks)), 1)
-    rows = np.flatnonzero(~(rng.random(count) >= chance))
+    rows = np.flatnonzero(~(rng.random(count, np.float32) >= chance))
     weight = 1 / chance[rows]
     curvatures, metrics, gradients = zip(*(look.matrices(rows, weight) for look in looks), strict=True)
     root = np.sqrt(weight)
     noise = np.column_stack([root, *(root * look.values[rows] for look in looks), *gradients])
-    return Tally(count, value, gradient, block_diag(*curvatures), block_diag(*metrics), noise.T @ noise)
+    return Tally(
+        count, value, gradient, diagonal_blocks(curvatures), diagonal_blocks(metrics), noise.T @ noise
+    )
 
 
 def metric(chunk: Chunk, weight: Array | float = 1.0) -> Array:
     """Σ weight·JᵀJ over the chunk's rows, with the term's own weights too."""
     ones = np.ones((chunk.term.scores, chunk.count))
     return chunk.gram(Curvature(ones, 0 * ones, 1.0) if len(ones) > 1 else ones[0], chunk.weight * weight)
+
+
+def diagonal_blocks(blocks: Sequence[Array]) -> Array:
+    return blocks[0] if len(blocks) == 1 else block_diag(*blocks)
+
+
+def _squares(values: Array) -> Array:
+    """The sum of squares over all axes but the rows'."""
+    table = values.reshape(-1, values.shape[-1])
+    return np.einsum("kn,kn->n", table, table)
 
 
 def _trace(curvature: Array | Curvature) -> Array:
@@ -126,4 +137,4 @@ def _trace(curvature: Array | Curvature) -> Array:
 
 def _relative(sizes: Any) -> Array:
     mean = sizes.mean()
-    return sizes / mean if mean > 0 else sizes
+    return sizes * (1 / mean) if mean > 1e-300 else sizes

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from cvx_sa.algorithms.fold import leverage_sketch
-from cvx_sa.algorithms.softening import band_width, has_domain, rounding_error, softened
-from cvx_sa.algorithms.tally import Tally, fold, metric
+from cvx_sa.algorithms.softening import band_width, has_domain, softened, tied_weight
+from cvx_sa.algorithms.tally import Tally, diagonal_blocks, fold, metric
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.model import Term
@@ -15,28 +14,32 @@ from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.reader import copied, joined, sliced
 
 WITNESS_ROWS = 2048
+SKETCH = 3  # directions; with θ, one product of four columns reads a batch
 #: While a stream doubles, its matrices see this many rows for each unknown, and at least the second number.
-MATRIX_ROWS = (150, 4000)
+MATRIX_ROWS = (100, 4000)
 
 
 class Stage:
     """How a stream's terms are folded while the point stands still."""
 
-    def __init__(self, terms: tuple[Term, ...], x: Array, witness: Batch, gram: Array, count: int):
-        """`witness` holds typical rows, and `gram` is the metric of all `count` rows so far."""
-        self.terms, self.spans = terms, spans_of(terms)
+    def __init__(
+        self, terms: tuple[Term, ...], x: Array, before: Array, witness: Batch, gram: Array, count: int
+    ):
+        """The last step led from `before` to x. `gram` is the metric of all `count` rows so far."""
+        self.terms, self.spans, self.x, self.before = terms, spans_of(terms), x, before
         self.theta = np.concatenate([term.theta(x) for term in terms])
         self.share = max(MATRIX_ROWS[0] * len(self.theta), MATRIX_ROWS[1]) / count
-        self.widths, self.rounding, self.soft, self.directions = [], [], [], []
+        self.widths, self.soft, self.directions = [], [], []
         rng = np.random.default_rng(count)
         for term, span in zip(terms, self.spans, strict=True):
             chunk = Chunk(term, witness)
             z = chunk.scores(self.theta[span])
-            width = band_width(term.loss, z, np.sqrt(min(len(term.shift) / count, 1)))
+            move = z - chunk.scores(term.theta(before))
+            width = band_width(term.loss, z, move, np.sqrt(min(len(term.shift) / count, 1)))
             self.widths.append(width)
-            self.rounding.append(np.mean(chunk.weight) * rounding_error(term.loss, z, width))
             self.soft.append(replace(term, loss=softened(term.loss, width)))
             sketch = leverage_sketch(gram[span, span], term.scores, rng)
+            sketch = sketch[:SKETCH] * np.sqrt(len(sketch) / len(sketch[:SKETCH]))
             self.directions.append(np.vstack([self.theta[span], sketch]))
 
     def fold(self, batch: Batch, rng: np.random.Generator) -> Tally:
@@ -69,13 +72,17 @@ class Track:
     fresh: Tally  # the rows of this stage
     witness: Batch  # the first rows of the stream, then the edge as the stage began
     edge: Batch
+    tied: Array  # for each term, the weight of the pilot's rows that tie on its kink
 
     @classmethod
     def begin(cls, terms: tuple[Term, ...], x: Array, pilot: Batch, seed: int) -> "Track":
-        gram = block_diag(*(metric(Chunk(term, pilot)) for term in terms))
-        stage = Stage(terms, x, pilot, gram, row_count(pilot))
+        chunks = [Chunk(term, pilot) for term in terms]
+        gram = diagonal_blocks([metric(chunk) for chunk in chunks])
+        tied = [tied_weight(c.term.loss, c.scores(c.term.theta(x)), c.weight, len(gram)) for c in chunks]
+        stage = Stage(terms, x, x, pilot, gram, row_count(pilot))
         empty, witness = Tally.empty(len(terms), len(gram)), copied(sliced(pilot, slice(WITNESS_ROWS)))
-        return cls(stage, empty, empty, empty, witness, sliced(witness, slice(0))).fold(pilot, seed).moved(x)
+        track = cls(stage, empty, empty, empty, witness, sliced(witness, slice(0)), np.array(tied))
+        return track.fold(pilot, seed).moved(x)
 
     @property
     def count(self) -> int:
@@ -96,11 +103,12 @@ class Track:
         """The track as a new stage begins at x."""
         terms, spans, total = self.stage.terms, self.stage.spans, self.total
         witness = joined([sliced(self.witness, slice(WITNESS_ROWS)), self.edge])
-        stage = Stage(terms, x, witness, total.metric, total.count)
+        stage = Stage(terms, x, self.stage.x, witness, total.metric, total.count)
         step = stage.theta - self.stage.theta
         last = self.fresh if 2 * self.fresh.count >= self.last.count else self.last + self.fresh
         empty = Tally.empty(len(terms), len(step))
-        return Track(stage, total.moved(step, spans), last.moved(step, spans), empty, witness, self.edge)
+        past, last = total.moved(step, spans), last.moved(step, spans)
+        return replace(self, stage=stage, past=past, last=last, fresh=empty, witness=witness)
 
 
 def spans_of(terms: tuple[Term, ...]) -> list[slice]:

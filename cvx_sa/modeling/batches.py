@@ -9,6 +9,8 @@ import scipy.sparse as sp
 from cvx_sa.arrays import Matrix
 from cvx_sa.rows.columns import Batch
 
+LARGEST = 1e60  # the variance of a squared error must not overflow
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -91,9 +93,9 @@ def _numbers(values: Any, name: str) -> Matrix:
 def _require_finite(array: Matrix, name: str) -> None:
     entries = array.data if sp.issparse(array) else array.ravel(order="K")
     with np.errstate(all="ignore"):
-        if np.isfinite(entries @ entries) or np.isfinite(entries).all():  # the first test is the faster
+        if entries @ entries <= LARGEST**2 or (np.abs(entries) <= LARGEST).all():  # the first is faster
             return
     table = sp.coo_array(array.reshape(array.shape[0], -1))
-    first = np.flatnonzero(~np.isfinite(table.data))[0]
+    first = np.flatnonzero(~(np.abs(table.data) <= LARGEST))[0]
     column = f", column {table.col[first]}" if array.ndim == 2 else ""
     raise ValueError(f"{name} holds {table.data[first]} in row {table.row[first]}{column}.")
