@@ -16,5 +16,6 @@ def solve(model: Model, options: Options, previous: Result | None = None) -> Res
 
         return solve_stream(model, options)
     from cvx_sa.algorithms.stored import solve_stored
+    from cvx_sa.algorithms.wide import is_wide, solve_wide
 
-    return solve_stored(model, options, previous)
+    return (solve_wide if is_wide(model) else solve_stored)(model, options, previous)

@@ -1,0 +1,113 @@
+"""The linear map from the unknowns to a term's scores, which is never assembled to be applied."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.algorithms.wide.table import Table
+from cvx_sa.arrays import Array, Matrix, dense, scale_rows
+from cvx_sa.rows.threads import Workers
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Adds scale·(table @ c) to some scores. `coefficients @ x` is each score's c in turn."""
+
+    table: Table
+    coefficients: sp.csc_array
+    scale: Any  # a number, (rows,) or (scores, rows)
+    scores: tuple[int, ...]
+
+    def factors(self, squared: bool) -> tuple[Matrix, Any]:
+        return (self.coefficients.power(2), self.scale**2) if squared else (self.coefficients, self.scale)
+
+    def on_unknowns(self, unknowns: Array, pool: Workers) -> "Strip":
+        coefficients, width = self.coefficients[:, unknowns], self.table.shape[1]
+        score, column = np.divmod(coefficients.indices, width)
+        kept, table = self.table.holding(np.flatnonzero(np.bincount(column, minlength=width)), pool)
+        order = np.empty(width, dtype=np.intp)
+        order[kept] = np.arange(len(kept))
+        places = score * len(kept) + order[column]
+        shape = len(self.scores) * len(kept), len(unknowns)
+        coefficients = sp.csc_array((coefficients.data, places, coefficients.indptr), shape)
+        return replace(self, table=table, coefficients=coefficients)
+
+    def on_rows(self, rows: Array, pool: Workers) -> "Strip":
+        scale = self.scale if np.ndim(self.scale) == 0 else self.scale[..., rows]
+        return replace(self, table=self.table.rows(rows, pool), scale=scale)
+
+
+@dataclass(frozen=True)
+class Design:
+    """Scores have the shape (scores, rows), also when there is one a row."""
+
+    strips: tuple[Strip, ...]
+    shape: tuple[int, int]
+    size: int  # of x
+    pool: Workers
+
+    @property
+    def entries(self) -> int:
+        return sum(strip.table.entries * len(strip.scores) for strip in self.strips)
+
+    @property
+    def is_sparse(self) -> bool:
+        return not self.strips or max(self.strips, key=lambda strip: strip.table.entries).table.is_sparse
+
+    @property
+    def signs(self) -> Array:
+        """For one score a row, the signs that the largest table's rows are multiplied by."""
+        return np.sign(max(self.strips, key=lambda strip: strip.table.entries).scale) * np.ones(self.shape)
+
+    def times(self, x: Array, squared: bool = False) -> Array:
+        """`squared` squares each entry, if no two entries of a row share an unknown."""
+        z = np.zeros(self.shape)
+        for strip in self.strips:
+            coefficients, scale = strip.factors(squared)
+            moves = strip.table.times((coefficients @ x).reshape(len(strip.scores), -1), self.pool, squared)
+            z[self._places(strip)] += scale * moves
+        return z
+
+    def adjoint(self, slopes: Array, squared: bool = False) -> Array:
+        total = np.zeros(self.size)
+        for strip in self.strips:
+            coefficients, scale = strip.factors(squared)
+            total += (
+                coefficients.T
+                @ strip.table.adjoint(scale * slopes[self._places(strip)], self.pool, squared).ravel()
+            )
+        return total
+
+    def on_unknowns(self, unknowns: Array) -> "Design":
+        if len(unknowns) == self.size:
+            return self
+        strips = (strip.on_unknowns(unknowns, self.pool) for strip in self.strips)
+        return replace(self, strips=tuple(s for s in strips if s.coefficients.nnz), size=len(unknowns))
+
+    def on_rows(self, rows: Array) -> "Design":
+        strips = tuple(strip.on_rows(rows, self.pool) for strip in self.strips)
+        return replace(self, strips=strips, shape=(self.shape[0], len(rows)))
+
+    def matrix(self, factors: Array) -> Matrix:
+        """Row i is the gradient in x of Σ_k factors[k, i]·z[k, i]."""
+        layout = sp.csr_array if self.is_sparse else dense
+        stack = functools.partial(sp.hstack, format="csr") if self.is_sparse else np.hstack
+        blocks = []
+        for strip in self.strips:
+            data = layout(strip.table.matrix())
+            blocks += [scale_rows(data, own) for own in strip.scale * factors[self._places(strip)]]
+        coefficients = sp.vstack([strip.coefficients for strip in self.strips], format="csc")
+        whole = blocks[0] if len(blocks) == 1 else stack(blocks)
+        if self.is_sparse or (np.diff(coefficients.indptr) > 1).any():
+            return whole @ coefficients
+        # Usually each unknown is one coefficient, and picking columns is far quicker than the product.
+        places, values = np.zeros(self.size, dtype=np.intp), np.zeros(self.size)
+        used = np.diff(coefficients.indptr) == 1
+        places[used], values[used] = coefficients.indices, coefficients.data
+        return whole[:, places] * values
+
+    def _places(self, strip: Strip) -> Any:
+        return slice(None) if strip.scores == tuple(range(self.shape[0])) else list(strip.scores)

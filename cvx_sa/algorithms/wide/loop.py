@@ -1,0 +1,121 @@
+"""The outer loop on a wide model: measure the gap on all columns, then step on a working set of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.wide.newton import Newton
+from cvx_sa.algorithms.wide.objective import Objective, Point
+from cvx_sa.arrays import Array
+
+MOST_STEPS = 1000
+PATIENCE = 25
+
+
+@dataclass(frozen=True)
+class Measured:
+    point: Point
+    gradient: Array
+    residual: Array
+    descent: float
+    slack: float
+    violation: float
+    scale: float
+
+    @property
+    def gap(self) -> float:
+        return self.descent + self.slack
+
+    @property
+    def error(self) -> float:
+        return max(self.gap / self.scale if self.gap else 0.0, self.violation)
+
+
+@dataclass
+class Budget:
+    """Counts passes over the rows, while the monitor allows them."""
+
+    monitor: Monitor
+    rows: int
+    ended: bool = False
+
+    def spend(self) -> bool:
+        self.ended = self.ended or self.monitor.stopped or self.monitor.rows_left < self.rows
+        self.monitor.visit(0 if self.ended else self.rows)
+        return not self.ended
+
+
+@dataclass
+class Progress:
+    """The steps, and the rounds of the multipliers, since the error halved or the merit clearly fell."""
+
+    error: float = np.inf
+    merit: float = np.inf
+    idle_steps: int = 0
+    idle_rounds: int = 0
+    steps: int = 0
+
+    def new_round(self) -> None:
+        self.merit, self.idle_rounds = np.inf, self.idle_rounds + 1
+
+    def has_stalled(self, now: Measured) -> bool:
+        self.steps, self.idle_steps = self.steps + 1, self.idle_steps + 1
+        if now.error < self.error / 2:
+            self.error, self.idle_steps, self.idle_rounds = now.error, 0, 0
+        if now.point.merit < self.merit - 1e-12 * now.point.size:
+            self.merit, self.idle_steps = now.point.merit, 0
+        return max(self.idle_steps, self.idle_rounds) > PATIENCE or self.steps > MOST_STEPS
+
+
+def measure(objective: Objective, point: Point) -> Measured:
+    objective.calibrate(point)
+    gradient = objective.gradient(point)
+    residual = objective.residual(point.x, gradient)
+    descent, slack = objective.descent_left(point, residual), sum(each.slack for each in point.readings)
+    return Measured(
+        point, gradient, residual, descent, slack, objective.violation(point), objective.scale(point)
+    )
+
+
+def minimise(objective: Objective, point: Point, tol: float, monitor: Monitor, budget: Budget) -> Measured:
+    """The best point found, or one that has fled towards infinity."""
+    newton, now = Newton(objective, budget.spend), measure(objective, point)
+    best, progress = now, Progress()
+    while now.error > tol and not progress.has_stalled(now) and budget.spend():
+        if _settled(objective, now, tol):
+            for k, each in objective.kinked:
+                each.recentre(now.point.scores[k])
+            now = measure(objective, objective.at(now.point.x, now.point.scores))
+            progress.new_round()
+        now = measure(objective, newton.step(now.point, now.residual, _forcing(objective, now, tol)))
+        if now.error <= tol:  # until now the scores were only updated, not computed
+            now = measure(objective, objective.at(now.point.x))
+        monitor.record(now.point.value, now.gap, now.violation, newton.damping, budget.rows)
+        if objective.has_fled(now.point):
+            return now
+        best = min(now, best, key=lambda each: _rank(each, tol))
+    return best
+
+
+def _rank(measured: Measured, tol: float) -> tuple[bool, float, float]:
+    value = measured.point.value + 1e-12 * measured.gap  # where values tie in rounding, the gap decides
+    return measured.error > tol, max(measured.violation, tol), value
+
+
+def _settled(objective: Objective, now: Measured, tol: float) -> bool:
+    """Whether the kinks' smoothing, more than the minimisation, is what keeps the gap open."""
+    if now.slack <= tol * now.scale / 2 and now.violation <= tol:
+        return False
+    motion = sum(each.motion(now.point.scores[k]) for k, each in objective.kinked)
+    return bool(
+        np.sum(now.residual**2 / objective.metric) <= 0.1 * motion or now.descent <= tol * now.scale / 4
+    )
+
+
+def _forcing(objective: Objective, now: Measured, tol: float) -> float:
+    """Linear systems are solved loosely far from the solution, and no better than the tolerance needs."""
+    error = now.descent / now.scale
+    if objective.kinked or not error > 0:
+        return 0.1
+    return min(0.1, max(error**0.5, 0.2 * tol / error))

@@ -1,0 +1,98 @@
+"""One damped Newton step on a working set, within the orthant in which the L1 penalty is linear."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from cvx_sa.algorithms.wide.hessian import Hessian
+from cvx_sa.algorithms.wide.objective import Objective, Point
+from cvx_sa.arrays import Array
+
+FIRST_DAMPING, LEAST_DAMPING = 1e-3, 1e-14  # of the metric
+FACES = 8
+ROUNDING = 1e-14
+
+
+class Newton:
+    """`spend()` is asked before each pass over the rows, and says whether the budgets allow it."""
+
+    def __init__(self, objective: Objective, spend: Callable[[], bool]):
+        self.objective, self.damping = objective, FIRST_DAMPING
+        self._spend, self._patience = spend, 0.0
+
+    def step(self, point: Point, residual: Array, forcing: float) -> Point:
+        """Aims to multiply the residual by `forcing`."""
+        objective, small = self.objective, self.objective.small
+        working = self._working_set(point.x, residual)
+        x, kink, slope = point.x[working], small.kink[working], residual[working]
+        kinked = small.l1[working] > 0
+        above = (x > kink) | ((x == kink) & (slope < 0))
+        low = np.where(kinked & above, np.maximum(small.lower[working], kink), small.lower[working])
+        high = np.where(kinked & ~above, np.minimum(small.upper[working], kink), small.upper[working])
+
+        designs = [each.design.on_unknowns(working) for each in objective.sums]
+        hessian = Hessian(objective, point, working, designs, self.damping, self._spend, self._patience)
+        move = _minimise_in_box(hessian, slope, low - x, high - x, forcing, self._spend)
+        self._patience = hessian.patience
+        if not slope @ move < 0:
+            self.damping = max(100 * self.damping, 1e-6)
+            return point
+        end = point.x.copy()
+        end[working] = np.where(move == low - x, low, np.where(move == high - x, high, x + move))
+        moves = [design.times(move) for design in designs]
+        point, length = self._search(point, objective.inside(end), moves, float(slope @ move))
+        self.damping = max(self.damping * (0.1 if length == 1 else 1 if length > 0.1 else 10), LEAST_DAMPING)
+        return point
+
+    def _working_set(self, x: Array, residual: Array) -> Array:
+        """The unknowns that are off their kinks and bounds, and the most eager of the others."""
+        small = self.objective.small
+        chosen = (small.lower < x) & (x < small.upper) & ((x != small.kink) | (small.l1 == 0))
+        eager = np.flatnonzero(~chosen & (residual != 0))
+        rows = sum(each.offset.size for each in self.objective.sums)
+        room = max(int(chosen.sum()), rows // 20, 10)
+        if len(eager) > room:
+            eagerness = residual[eager] ** 2 / self.objective.metric[eager]
+            eager = eager[np.argpartition(eagerness, -room)[-room:]]
+        chosen[eager] = True
+        return np.flatnonzero(chosen)
+
+    def _search(self, start: Point, end: Array, moves: list[Array], first: float) -> tuple[Point, float]:
+        """Backtracks by the slope along the segment, which rounding spares long after it hides the values."""
+        objective, direction = self.objective, end - start.x
+        bend = direction @ (objective.P @ direction)
+        length = 1.0
+        while length > 1e-12:
+            x = end if length == 1 else objective.inside(start.x + length * direction)
+            point = objective.at(x, [z + length * move for z, move in zip(start.scores, moves, strict=True)])
+            changes = zip(point.readings, start.readings, moves, strict=True)
+            slope = first + length * bend + sum(np.vdot(b.slopes - a.slopes, move) for b, a, move in changes)
+            if slope <= -first / 2 and point.merit <= start.merit + ROUNDING * start.size:
+                return point, length
+            length *= np.clip(first / (first - slope), 0.1, 0.8) if 0 < slope < np.inf else 0.25
+        return start, 0.0
+
+
+def _minimise_in_box(
+    hessian: Hessian, slope: Array, low: Array, high: Array, forcing: float, spend: Callable[[], bool]
+) -> Array:
+    """Lowers slope·d + ½ dᵀHd on ever smaller faces: an unknown that leaves the box is fixed on its edge."""
+    inverse = 1 / hessian.diagonal
+    target = forcing**2 * (inverse @ slope**2)
+    move, pull, free = np.zeros_like(slope), slope, np.ones(len(slope), dtype=bool)
+    best, least = move, 0.0
+    for _ in range(FACES):
+        wanted = move + hessian.solve(-pull, free, target)
+        move = np.clip(wanted, low, high)
+        if (move == wanted).all() and free.all():
+            return move
+        if not spend():
+            break
+        free &= move == wanted
+        pull = slope + hessian.times(move)
+        value = (slope + pull) @ move / 2
+        if value < least:
+            best, least = move, value
+        if (inverse * free) @ pull**2 <= 4 * target:
+            break
+    return best

@@ -1,0 +1,198 @@
+"""A model as smooth sums of scores plus a penalty on each unknown, and its optimality gap."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.algorithms.wide.design import Design, Strip
+from cvx_sa.algorithms.wide.sums import KinkedSum, Reading, SmoothSum, Sum
+from cvx_sa.algorithms.wide.table import Table
+from cvx_sa.arrays import Array, dense
+from cvx_sa.chunk import Chunk
+from cvx_sa.ipm.program import Program
+from cvx_sa.losses.base import SmoothLoss
+from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
+from cvx_sa.model import Model, Term
+from cvx_sa.rows.columns import Column, Field, keys, read
+from cvx_sa.rows.tables import require_finite
+from cvx_sa.rows.threads import Workers
+
+FLOOR = 1e-6
+
+Tables = dict[tuple[Any, Column | None], Table]
+
+
+@dataclass(frozen=True)
+class Point:
+    x: Array
+    scores: list[Array]
+    readings: list[Reading]
+    value: float
+    merit: float
+    size: float
+
+
+class Objective:
+    """`metric` is the Hessian's diagonal for typical curvatures: it puts all unknowns in one unit."""
+
+    def __init__(self, model: Model, pool: Workers, known: Tables):
+        self.small, self.pool = model.small, pool
+        self.P = sp.csr_array(model.small.P)
+        self.ridge = self.P.diagonal()
+        self.tables: Tables = {}
+        self.sums = [self._term(term, known) for term in model.terms]
+        if len(model.small.h):
+            self.sums.append(_constraints(model.small, pool))
+        self.kinked = [(k, each) for k, each in enumerate(self.sums) if isinstance(each, KinkedSum)]
+        self._norms = [
+            each.design.adjoint(each.weight * np.ones_like(each.offset), True) for each in self.sums
+        ]
+        guesses = [np.zeros(self.small.size)] + ([] if model.start is None else [model.start])
+        points = (self.at(self.inside(x)) for x in guesses)
+        origin = next((point for point in points if np.isfinite(point.merit)), None)
+        if origin is None or not np.isfinite(self._norms).all():
+            for term in model.terms:
+                require_finite(term.rows, pool)  # type: ignore[arg-type]
+            raise NotImplementedError(
+                "its objective is not finite at zero; give the variables starting values"
+            )
+        self.calibrate(origin)
+        self._stiffen(origin)
+        self.origin = self.at(origin.x, origin.scores)
+
+    def calibrate(self, point: Point) -> None:
+        triples = zip(self.sums, point.scores, self._norms, strict=True)
+        metric = sum(each.typical_curvature(z) * norms for each, z, norms in triples) + self.ridge
+        self.metric = np.where(metric > 0, metric, metric.mean() or 1.0)
+
+    def inside(self, x: Array) -> Array:
+        return np.clip(x, self.small.lower, self.small.upper)
+
+    def at(self, x: Array, scores: list[Array] | None = None) -> Point:
+        if scores is None:
+            scores = [each.design.times(x) + each.offset if x.any() else each.offset for each in self.sums]
+        readings = [each.read(z) for each, z in zip(self.sums, scores, strict=True)]
+        small = self.small
+        own: list[Any] = [
+            x @ (self.P @ x) / 2,
+            small.q @ x,
+            small.constant,
+            small.l1 @ np.abs(x - small.kink),
+        ]
+        value, merit, size = np.sum([reading[:3] for reading in readings], axis=0)
+        return Point(x, scores, readings, value + sum(own), merit + sum(own), size + sum(map(abs, own)))
+
+    def gradient(self, point: Point) -> Array:
+        """Of all but the L1 penalty."""
+        pulls = (each.design.adjoint(r.slopes) for each, r in zip(self.sums, point.readings, strict=True))
+        return sum(pulls) + self.P @ point.x + self.small.q
+
+    def slopes(self, x: Array, gradient: Array) -> tuple[Array, Array]:
+        """Each unknown's derivative from the left and from the right, bounds aside."""
+        l1, kink = self.small.l1, self.small.kink
+        return gradient + np.where(x > kink, l1, -l1), gradient + np.where(x < kink, -l1, l1)
+
+    def residual(self, x: Array, gradient: Array) -> Array:
+        """The subgradient nearest to zero."""
+        left, right = self.slopes(x, gradient)
+        return np.maximum(left, 0) * (x > self.small.lower) + np.minimum(right, 0) * (x < self.small.upper)
+
+    def reach(self, point: Point) -> float:
+        """The squared radius, in the metric, of a ball about x as large as x and the objective."""
+        return float(self.metric @ point.x**2 + 2 * point.size)
+
+    def scale(self, point: Point) -> float:
+        """What the gap is relative to. The floor is where rounding in the gradient would dominate it."""
+        return max(abs(point.value), FLOOR * self.reach(point))
+
+    def descent_left(self, point: Point, residual: Array) -> float:
+        """A bound on how far the merit can fall within reach.
+
+        Convexity bounds it by |residual|·radius, and a ridge on an unknown by residual² / (2·ridge).
+        """
+        radius, ridge = np.sqrt(self.reach(point)), self.ridge
+        squares = residual**2
+        scaled = squares / self.metric
+        bound = np.sqrt(scaled.sum()) * radius
+        if self.P.nnz and self.P.nnz == np.count_nonzero(ridge):
+            held = ridge > 0
+            bound = min(
+                bound, np.sum(squares[held] / ridge[held]) / 2 + np.sqrt(scaled[~held].sum()) * radius
+            )
+        return float(bound)
+
+    def has_fled(self, point: Point) -> bool:
+        """Whether x is so large that rounding in the scores would swamp the objective."""
+        return not self.reach(point) <= 1e13 * max(self.origin.size, point.size, abs(point.merit))
+
+    def violation(self, point: Point) -> float:
+        return max((each.violation(point.x, point.scores[k]) for k, each in self.kinked), default=0.0)
+
+    def _term(self, term: Term, known: Tables) -> Sum:
+        rows: Any = term.rows
+        light = [term.offset, term.weight, term.tilt, *(part.scale for part in term.parts)]
+        # Only a matrix that is one of the caller's arrays stays where it is.
+        needed = set().union(
+            *map(keys, light + [p.data for p in term.parts if not isinstance(p.data, Field)])
+        )
+        batch = {key: _in_memory(rows.arrays[key]) for key in needed} | {-1: np.empty((rows.count, 0))}
+        strips, start = [], 0
+        for part in term.parts:
+            key, stop = (rows, part.data), start + part.width * len(part.scores)
+            if key not in self.tables:
+                self.tables[key] = known.get(key) or Table.of(_matrix(part.data, rows, batch))
+            scale = read(part.scale, batch)
+            scale = scale if np.isscalar(scale) else dense(scale).T
+            strips.append(
+                Strip(self.tables[key], sp.csc_array(term.coefficients[start:stop]), scale, part.scores)
+            )
+            start = stop
+        design = Design(tuple(strips), (term.scores, rows.count), self.small.size, self.pool)
+        chunk = Chunk(replace(term, parts=()), batch)
+        offset = np.zeros(design.shape) + chunk.offset + _shifted(design, term.shift)
+        if isinstance(term.loss, SmoothLoss):
+            return SmoothSum(design, offset, chunk)
+        if isinstance(term.loss, Nonpositive):
+            return KinkedSum(
+                design, offset, 0.0, np.where(chunk.weight > 0, np.inf, 0.0), chunk.tilt, True, chunk.weight
+            )
+        low = 0.0 if isinstance(term.loss, Hinge) else chunk.weight
+        return KinkedSum(design, offset, low, chunk.weight, chunk.tilt, False, chunk.weight)
+
+    def _stiffen(self, origin: Point) -> None:
+        """A constraint starts as stiff as the objective is along its normal."""
+        for k, each in self.kinked:
+            unit = np.asarray(each.weight * each.typical_curvature(origin.scores[k]))
+            if each.is_constraint:
+                unit = 1 / each.design.times(1 / self.metric, squared=True)
+            each.unit = np.where((unit > 0) & (unit < np.inf), unit, 1.0)
+
+
+def _constraints(small: Program, pool: Workers) -> KinkedSum:
+    count = len(small.h)
+    strip = Strip(Table.of(small.G), sp.eye_array(small.size, format="csc"), 1.0, (0,))
+    low = np.where(np.arange(count) < small.cones.zero, -np.inf, 0.0)
+    return KinkedSum(Design((strip,), (1, count), small.size, pool), -small.h[None], low, np.inf, 0.0, True)
+
+
+def _shifted(design: Design, shift: Array) -> Array | float:
+    """The scores that the constant part of θ makes."""
+    if not shift.any():
+        return 0.0
+    pieces = np.split(shift, np.cumsum([strip.coefficients.shape[0] for strip in design.strips])[:-1])
+    strips = (
+        replace(s, coefficients=sp.csc_array(p[:, None])) for s, p in zip(design.strips, pieces, strict=True)
+    )
+    return replace(design, strips=tuple(strips), size=1).times(np.ones(1))
+
+
+def _matrix(data: Column | None, rows: Any, batch: dict[int, Any]) -> Any:
+    if data is None:
+        return np.ones((rows.count, 1))
+    return _in_memory(rows.arrays[data.key]) if isinstance(data, Field) else read(data, batch)
+
+
+def _in_memory(array: Any) -> Any:
+    return array if sp.issparse(array) else np.asarray(array[:])

@@ -1,0 +1,105 @@
+"""From a wide model to its result."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.stages import tables
+from cvx_sa.algorithms.stored import NO_MINIMISER
+from cvx_sa.algorithms.subproblem import nearest_feasible
+from cvx_sa.algorithms.wide.loop import Budget, Measured, measure, minimise
+from cvx_sa.algorithms.wide.objective import Objective, Point, Tables
+from cvx_sa.algorithms.wide.sums import KinkedSum
+from cvx_sa.algorithms.wide.verdicts import is_ray, is_separated
+from cvx_sa.arrays import Array
+from cvx_sa.ipm.program import Duals, Status
+from cvx_sa.model import Model
+from cvx_sa.options import STORED_TOL, Options
+from cvx_sa.report import Report, Result, TermResult
+from cvx_sa.rows.threads import workers
+
+NEARLY = 1e-5  # an error below this is inaccurate, and one above it a failure
+STALLED = "The steps stopped making progress short of the tolerance."
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a warm start reuses: the data as it was laid out, and the kinks' multipliers."""
+
+    tables: Tables
+    multipliers: dict[int, Array]
+
+
+def solve_without_matrix(model: Model, options: Options, previous: Result | None) -> Result:
+    tol = STORED_TOL if options.tol is None else options.tol
+    rows = sum(each.count for each in tables(model.terms))
+    monitor = Monitor(options, rows)
+    memory = previous.memory if previous and isinstance(previous.memory, Memory) else Memory({}, {})
+    guess = previous.x if previous and previous.status in (Status.OPTIMAL, Status.LIMIT) else model.start
+    with workers(options.threads) as pool, np.errstate(all="ignore"):
+        objective, budget = Objective(model, pool, memory.tables), Budget(monitor, rows)
+        found = minimise(objective, _start(objective, guess, memory), tol, monitor, budget)
+        x, fled = found.point.x, objective.has_fled(found.point)
+        if found.violation > max(tol, 1e-12) and model.small.violation(x) > max(tol, 1e-12):
+            step = nearest_feasible(model.small, objective.origin.x if fled else x, 1e-10)
+            if step.status == Status.INFEASIBLE:
+                return _without_point(model, Status.INFEASIBLE, x, step.duals, monitor.report)
+            found = found if fled else measure(objective, objective.at(objective.inside(step.x)))
+        if fled and found.violation <= NEARLY and is_ray(objective, x):
+            ray = x / np.abs(x).max()
+            return _without_point(model, Status.UNBOUNDED, ray, _duals(objective, found), monitor.report)
+        status, message = _status(objective, found, tol, budget.ended)
+        report = replace(monitor.report, gap=found.gap, message=message)
+        multipliers = {k: each.multipliers(found.point.scores[k]) for k, each in objective.kinked}
+        terms = tuple(_term_result(objective, found.point, k) for k in range(len(model.terms)))
+        duals, memory = _duals(objective, found), Memory(objective.tables, multipliers)
+        return Result(status, found.point.x, found.point.value, duals, terms, report, memory)
+
+
+def _start(objective: Objective, guess: Array | None, memory: Memory) -> Point:
+    """The guess, unless the origin is better."""
+    if guess is None:
+        return objective.origin
+    for k, each in objective.kinked:
+        if k in memory.multipliers and memory.multipliers[k].shape == each.offset.shape:
+            each.centre = np.clip(memory.multipliers[k], each.low, each.high)
+    origin, point = (
+        objective.at(objective.origin.x, objective.origin.scores),
+        objective.at(objective.inside(guess)),
+    )
+    return point if point.merit < origin.merit else origin
+
+
+def _status(objective: Objective, found: Measured, tol: float, out_of_budget: bool) -> tuple[Status, str]:
+    if out_of_budget and found.error > tol:
+        return Status.LIMIT, "A budget or the callback ended the solve."
+    if is_separated(objective, found.point, found.gradient):
+        return Status.INACCURATE, NO_MINIMISER
+    if found.error <= tol:
+        return Status.OPTIMAL, ""
+    if found.error <= NEARLY:
+        return Status.INACCURATE, STALLED
+    if found.violation > NEARLY:
+        return Status.FAILED, "No point met the constraints on the rows. They may be infeasible."
+    return Status.FAILED, "The steps stopped making progress."
+
+
+def _duals(objective: Objective, found: Measured) -> Duals:
+    small, x = objective.small, found.point.x
+    left, right = objective.slopes(x, found.gradient)
+    z = found.point.readings[-1].slopes[0] if len(small.h) else np.zeros(0)
+    return Duals(z, np.maximum(right, 0) * (x == small.lower), np.maximum(-left, 0) * (x == small.upper))
+
+
+def _term_result(objective: Objective, point: Point, k: int) -> TermResult:
+    each, reading = objective.sums[k], point.readings[k]
+    if not isinstance(each, KinkedSum):
+        return TermResult(reading.value)
+    slopes = np.nan_to_num((reading.slopes - each.tilt) / each.weight)[0]
+    return TermResult(reading.value, 1.0, np.arange(len(slopes)), slopes)
+
+
+def _without_point(model: Model, status: Status, x: Array, duals: Duals, report: Report) -> Result:
+    terms = tuple(TermResult(np.nan, 0.0) for _ in model.terms)
+    return Result(status, x, np.inf if status == Status.INFEASIBLE else -np.inf, duals, terms, report)

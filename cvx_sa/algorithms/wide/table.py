@@ -1,0 +1,153 @@
+"""A data matrix that multiplies in threads and gives up some of its columns, in the layout that it has."""
+
+import copy
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.arrays import Array, Matrix
+from cvx_sa.rows.access import CsrReader
+from cvx_sa.rows.threads import Workers
+
+BLOCK_ENTRIES = 2**19
+# Columns with more than this share of the entries are read in place. Picking them out of sparse rows is slow.
+WORTH_A_COPY, WORTH_A_PICK = 0.7, 0.3
+
+
+class Table:
+    """Blocks of lines that are contiguous in memory: the rows, or the columns if `by_column`.
+
+    The blocks depend on the data alone, so sums do not depend on the number of threads.
+    """
+
+    def __init__(self, blocks: list[Matrix], by_column: bool):
+        self.blocks, self.by_column = blocks, by_column
+        self.is_sparse = sp.issparse(blocks[0])
+        self.entries = sum(block.size for block in blocks)
+        self._ends = np.cumsum([0, *(block.shape[0] for block in blocks)])
+        self.shape = (int(self._ends[-1]), blocks[0].shape[1])[:: -1 if by_column else 1]
+        self._held: tuple[Array, Table] | None = None
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Table":
+        if not sp.issparse(matrix):
+            by_column = abs(matrix.strides[0]) < abs(matrix.strides[1])
+            lines = matrix.T if by_column else matrix
+            return cls([lines[a:b] for a, b in _cuts(_line_sizes(lines), lines.shape[1])], by_column)
+        by_column = matrix.format == "csc"
+        lines = matrix.T if by_column else matrix.tocsr()
+        cut = CsrReader(lines).slice
+        return cls([_real(cut(a, b)) for a, b in _cuts(_line_sizes(lines), lines.shape[1])], by_column)
+
+    def times(self, vectors: Array, pool: Workers, squared: bool = False) -> Array:
+        """X @ v for each row v of `vectors`. `squared` squares the entries of X."""
+        return (self._across if self.by_column else self._along)(vectors, pool, squared)
+
+    def adjoint(self, vectors: Array, pool: Workers, squared: bool = False) -> Array:
+        return (self._along if self.by_column else self._across)(vectors, pool, squared)
+
+    def holding(self, columns: Array, pool: Workers) -> tuple[Array, "Table"]:
+        """A table with these sorted columns and few others, and the columns that it has, in its order."""
+        sizes = self._column_sizes
+        wanted = sizes[columns].sum()
+        share = WORTH_A_PICK if self.is_sparse and not self.by_column else WORTH_A_COPY
+        if wanted >= share * self.entries:
+            return np.arange(self.shape[1]), self
+        if self._held is not None and wanted >= share * self._held[1].entries:
+            kept, table = self._held
+            missing = columns[~np.isin(columns, kept, kind="table")]
+            if not len(missing):
+                return self._held
+            if self.by_column and sizes[missing].sum() <= (1 - share) * wanted:
+                return np.r_[kept, missing], Table(table.blocks + self._lines(missing, pool).blocks, True)
+        self._held = None  # frees the last copy first
+        self._held = columns, (self._lines if self.by_column else self._places)(columns, pool)
+        return self._held
+
+    def rows(self, rows: Array, pool: Workers) -> "Table":
+        return (self._places if self.by_column else self._lines)(rows, pool)
+
+    def matrix(self) -> Matrix:
+        lines = (
+            sp.vstack(self.blocks, format="csr") if self.is_sparse else np.vstack(self.blocks, dtype=float)
+        )
+        return lines.T if self.by_column else lines
+
+    def _along(self, vectors: Array, pool: Workers, squared: bool) -> Array:
+        """Each line's inner product with each vector."""
+        operand = np.ascontiguousarray(vectors.T)
+        return np.concatenate(self._each(lambda k: self._block(k, squared) @ operand, pool)).T
+
+    def _across(self, vectors: Array, pool: Workers, squared: bool) -> Array:
+        """The sum of the lines, weighted by each vector."""
+
+        def share(k: int) -> Array:
+            return self._block(k, squared).T @ vectors[:, self._ends[k] : self._ends[k + 1]].T
+
+        return functools.reduce(operator.iadd, pool.map(share, range(len(self.blocks)))).T
+
+    def _block(self, k: int, squared: bool) -> Matrix:
+        if self.is_sparse:
+            block = self.blocks[k]
+            return _squared(block) if squared else block
+        block = np.asarray(self.blocks[k], dtype=float)
+        return block * block if squared else block
+
+    @functools.cached_property
+    def _column_sizes(self) -> Array:
+        if self.by_column:
+            return np.concatenate([_line_sizes(block) for block in self.blocks])
+        if self.is_sparse:
+            return np.sum([np.bincount(b.indices, minlength=self.shape[1]) for b in self.blocks], axis=0)
+        return np.full(self.shape[1], self.shape[0])
+
+    def _lines(self, lines: Array, pool: Workers) -> "Table":
+        pieces = np.split(lines, np.searchsorted(lines, self._ends[1:-1]))
+        return self._regrouped(self._each(lambda k: self.blocks[k][pieces[k] - self._ends[k]], pool), pool)
+
+    def _places(self, places: Array, pool: Workers) -> "Table":
+        def take(k: int) -> Matrix:
+            return self.blocks[k][:, places] if self.is_sparse else self.blocks[k].take(places, axis=1)
+
+        return self._regrouped(self._each(take, pool), pool)
+
+    def _regrouped(self, blocks: list[Matrix], pool: Workers) -> "Table":
+        """Joins neighbouring blocks, if they have become too small to be worth a thread each."""
+        cuts = _cuts(np.array([block.size for block in blocks]), blocks[0].shape[1])
+        if 3 * len(cuts) < len(blocks):
+            stack = functools.partial(sp.vstack, format="csr") if self.is_sparse else np.vstack
+            blocks = list(pool.map(stack, [blocks[start:stop] for start, stop in cuts]))
+        return Table(blocks, self.by_column)
+
+    def _each(self, function: Callable[[int], Any], pool: Workers) -> list[Any]:
+        return list(pool.map(function, range(len(self.blocks))))
+
+
+def _squared(block: Matrix) -> Matrix:
+    squares = copy.copy(block)  # shares the indices
+    squares.data = block.data**2
+    return squares
+
+
+def _real(block: Matrix) -> Matrix:
+    """In float64 and without repeated entries. A block that needs either change is already a copy."""
+    block.sum_duplicates()
+    return block.astype(float, copy=False)
+
+
+def _line_sizes(lines: Matrix) -> Array:
+    return np.diff(lines.indptr) if sp.issparse(lines) else np.full(len(lines), lines.shape[1])
+
+
+def _cuts(sizes: Array, length: int) -> list[tuple[int, int]]:
+    """Runs of about equal size. Each costs a vector of this length, so it should hold several times more."""
+    ends = np.cumsum(sizes)
+    total = ends[-1] if len(ends) else 0
+    count = max(1, 2 * int(total / max(BLOCK_ENTRIES, 8 * length) / 2 + 0.5))
+    inner = np.searchsorted(ends, total * np.arange(1, count) / count, side="right")
+    return list(itertools.pairwise([0, *np.unique(inner[inner > 0]).tolist(), len(sizes)]))
