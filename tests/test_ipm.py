@@ -297,3 +297,15 @@ def test_a_tiny_bound_does_not_set_the_scale(tiny, factorisation):
     solution = solve(program(3, P=np.eye(3), q=[1, -1, 0], G=G, h=[tiny, 0], cones=Cones(soc=(2,))))
     assert solution.status is Status.OPTIMAL
     assert solution.objective == pytest.approx(-1, rel=1e-7)
+
+
+@pytest.mark.parametrize("origin", [None, np.eye(5)[0]])
+def test_hinges_tied_to_within_rounding(origin):
+    rng = np.random.default_rng(0)
+    offset = np.where(rng.random(300) < 0.7, -1e-16, rng.normal(size=300))
+    hinges = Hinges(rng.normal(size=(300, 5)), np.arange(5), offset, np.full(300, 0.01))
+    simplex = {"lower": [-1, 0, 0, 0, 0], "G": [[1] * 5], "h": [1e-16], "cones": Cones(zero=1)}
+    p = program(5, q=3 * rng.normal(size=5), hinges=(hinges,), origin=origin, **simplex)
+    solution = solve(p)
+    assert solution.status is Status.OPTIMAL
+    assert solution.objective == pytest.approx(clarabel_value(p), rel=1e-6)

@@ -101,7 +101,7 @@ class ActiveSet:
             ].all():
                 lower = np.where(x == p.lower, np.maximum(right, 0), 0)
                 upper = np.where(x == p.upper, np.maximum(-left, 0), 0)
-                error = abs((gradient + signs)[free] @ x[free]) + abs(z[active] @ slack[active])
+                error = np.abs((gradient + signs) * x)[free].sum() + np.abs(z * slack)[active].sum()
                 value = float(x @ (Px / 2 + p.q) + p.l1 @ np.abs(x - p.kink) + p.constant)
                 if error <= self.tol * (np.abs(x) @ (self.slopes + np.abs(Px)) + abs(value)) or not x.any():
                     status = Status.OPTIMAL if gap is None or error <= gap else Status.INACCURATE

@@ -124,10 +124,12 @@ class Form:
         self.inherited = np.zeros(len(self.b))  # what each constraint's scale owes to the origin
         if self.program.origin is not None:
             sizes = np.abs(self.program.origin) / columns
-            self.inherited[self.pick_rows.start : self.soft_rows.start] = sizes[np.r_[self.lower, self.upper]]
+            self.inherited[self.pick_rows] = sizes[self.picks]
             for block in self.blocks:
-                if block.rows.stop <= self.pick_rows.start:
+                if block.rows.start < self.soft_rows.start:
                     self.inherited[block.rows] = block.magnitudes @ sizes[block.columns]
+                else:  # hinges have rows of length 1, and this bound on their terms saves a pass
+                    self.inherited[block.rows] = np.linalg.norm(sizes[block.columns])
             inequalities = slice(self.cones.linear.start, self.pick_rows.start)
             self.b[inequalities] += 1e-14 * self.inherited[inequalities]
             self.inherited *= ORIGIN_SHARE

@@ -35,14 +35,17 @@ class Judge:
         # Slight curvature still ends a ray, so P x is measured against P itself.
         self.curvature = 1.0 if form.P is None else min(norm(form.P.diagonal()), 1)
         # What x = 0 violates shows how large x must be.
-        self.reach = max(norm(form.cones.excess(form.b)[: form.soft_rows.start]), 1)
+        self.reach = max(norm(form.cones.excess(form.b)), 1)
 
     def quality(self, point: Point) -> Quality:
         form, tau = self.form, point.tau
         quadratic = point.xPx / tau**2 / 2
         primal, dual = quadratic + point.qx / tau, -quadratic - point.bz / tau
-        # The residuals can hide a gap, by cancelling it.
-        gap = max(abs(primal - dual), point.sz / tau**2, abs(point.z @ point.rz) / tau**2)
+        apart = max(abs(primal - dual), point.sz / tau**2, point.kappa / tau)
+        # Each residual, priced by its partner, is an error in one of the two values.
+        dual -= np.abs(point.x) @ np.abs(point.rx) / tau**2
+        dual = min(dual, primal) - np.abs(point.z) @ np.abs(point.rz) / tau**2
+        gap = max(primal - dual, apart)
         primal, dual = primal + form.constant, dual + form.constant
         x_size, z_size = point.x_size, point.z_size
         terms = self.q_sizes @ np.abs(point.x) / tau + quadratic + abs(form.constant)
