@@ -89,8 +89,6 @@ def test_a_bad_batch_changes_nothing(kind):
         "fields": (X,),
         "numbers of rows": (X, y[1:]),
     }
-    if kind != "summary":
-        bad["overflow|diverged"] = X[[*range(40), 0, 0]], np.r_[y, 1e200, -1e200]
     for message, batch in bad.items():
         with pytest.raises(ValueError, match=message):
             learner.update(*batch)
@@ -98,13 +96,15 @@ def test_a_bad_batch_changes_nothing(kind):
     assert_same(learner.state(), before)
 
 
-def test_an_overflow_late_in_a_batch_is_rolled_back():
-    X, _, _ = words(50, WIDE)
+@pytest.mark.parametrize("kind", ["coordinates", "robbins-monro", "augmented-lagrangian"])
+def test_an_overflow_late_in_a_batch_is_rolled_back(kind):
+    width, options = KINDS[kind]
+    X, _, _ = words(50, width)
     A, b = Stream(example=(X, np.ones(50))).fields
-    learner = Online(cp.Problem(cp.Minimize(expectation(cp.square(A @ cp.Variable(WIDE) - b)))))
+    learner = Online(cp.Problem(cp.Minimize(expectation(cp.exp(A @ cp.Variable(width) + b)))), **options)
     before = learner.state()
-    with pytest.raises(ValueError, match="overflows"):
-        learner.update(X, np.r_[np.ones(49), 1e200])
+    with pytest.raises(ValueError, match="overflows|diverged"):
+        learner.update(X, np.r_[np.ones(49), 1e30])
     assert_same(learner.state(), before)
 
 
@@ -197,6 +197,34 @@ def test_wide_least_squares_with_bounds_in_any_units(units):
     peer = Lasso(0.01, positive=True, fit_intercept=False).fit(X, y)
     np.testing.assert_allclose(w.value / units, peer.coef_, atol=0.1)
     assert w.value.min() == 0
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y: cp.pos(1 - cp.multiply(y, z)),
+        lambda z, y: cp.maximum(0.9 * (y - z), 0.1 * (z - y)),
+        lambda z, y: cp.huber(2 * z - y + 1),
+        lambda z, y: cp.exp(z) - cp.multiply(y + 1, z),
+    ],
+    ids=["hinge", "pinball", "huber", "poisson"],
+)
+def test_wide_losses_near_the_fit_on_the_words_that_matter(loss):
+    X, _, labels = words(10_000, WIDE)
+    y = labels * np.random.default_rng(1).uniform(0.5, 1, len(labels))
+    w, few = cp.Variable(WIDE), cp.Variable(8)
+
+    def objective(mean, w):
+        return cp.Minimize(mean + 0.005 * cp.norm1(w) + 0.005 * cp.sum_squares(w))
+
+    A, b = Stream(example=(X[:2], y[:2])).fields
+    learner = Online(cp.Problem(objective(expectation(loss(A @ w, b)), w)))
+    for batch in batches(X, y, 500):
+        learner.update(*batch)
+    learner.solution()
+    best = cp.Problem(objective(cp.mean(loss(X[:, :8] @ few, y)), few)).solve(solver=SA_IPM)
+    assert learner.state()["learner"] == "coordinates"
+    assert objective(cp.mean(loss(X @ w, y)), w).value < 1.02 * best
 
 
 def test_the_lasso_experiments(tmp_path):
