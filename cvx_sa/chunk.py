@@ -11,6 +11,8 @@ from cvx_sa.losses.base import Curvature
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch, read, row_count
 
+SPARSE_SHARE = 0.08  # with more nonzeros than this, dense products are faster
+
 
 class Chunk:
     """Scores have the shape that the loss takes: (rows,), or (scores, rows) for a loss of several."""
@@ -111,11 +113,12 @@ class Chunk:
                     places.append(np.arange(start, start + part.width))
                 start += part.width
         columns = np.concatenate(places)
-        if any(sp.issparse(data) for data, _ in blocks):
+        stored = sum(data.nnz if sp.issparse(data) else data.size for data, _ in blocks)
+        if stored < SPARSE_SHARE * self.count * len(columns):
             return sp.hstack([sp.csr_array(scale_rows(*block)) for block in blocks], format="csr"), columns
         matrix, start = np.empty((self.count, len(columns))), 0
         for data, factor in blocks:
-            np.multiply(data, factor[:, None], out=matrix[:, start : start + data.shape[1]])
+            np.multiply(dense(data), factor[:, None], out=matrix[:, start : start + data.shape[1]])
             start += data.shape[1]
         return matrix, columns
 

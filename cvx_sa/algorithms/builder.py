@@ -111,6 +111,7 @@ class Builder:
             h,
             cones,
             tuple(self.hinges),
+            padded(centre, 0.0),
         )
 
     def nonneg_duals(self, z: Array, handle: int) -> Array:

@@ -10,6 +10,7 @@ from cvx_sa.algorithms.fold import Request, Summary
 from cvx_sa.algorithms.remainders import LiveRows
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Program
+from cvx_sa.losses.extension import is_inside
 from cvx_sa.losses.piecewise_linear import Nonpositive
 
 ROUNDING = 32 * np.finfo(float).eps
@@ -85,6 +86,14 @@ class Centre:
     def finite(self) -> bool:
         return all(np.isfinite(summary.value + summary.gradient.sum()) for summary in self.summaries)
 
+    @property
+    def relies_on_extension(self) -> bool:
+        """Whether some score lies where its loss is replaced by a quadratic."""
+        return any(
+            not is_inside(request.term.loss, summary.least, summary.greatest)
+            for request, summary in self._pairs
+        )
+
     def penalty(self, prices: Prices) -> float:
         sums = sum(price * self.excesses[bound] for bound, price in prices.sums.items())
         return sums + sum(price * self.summaries[k].excess for k, price in prices.rows.items())
@@ -107,7 +116,8 @@ class Centre:
 
     def merit_rounding(self, prices: Prices) -> float:
         sums = sum(price * self.scales[bound] for bound, price in prices.sums.items())
-        return prices.objective * self.rounding + ROUNDING * sums
+        rows = sum(price * self.summaries[k].typical_score for k, price in prices.rows.items())
+        return prices.objective * self.rounding + ROUNDING * (sums + rows)
 
     @property
     def _pairs(self) -> list[tuple[Request, Summary]]:

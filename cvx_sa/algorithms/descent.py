@@ -20,10 +20,10 @@ PATIENCE = 12  # steps that neither lower the merit nor promise less than any be
 
 
 class Descent:
-    def __init__(self, estimator: Estimator, tol: float):
+    def __init__(self, estimator: Estimator, tol: float, warm: Step | None = None):
         self.estimator, self.tol = estimator, tol
         self.last: Proposal | None = None
-        self.warm: Step | None = None
+        self.warm = warm
         self._damping = 0.0
         self._penalties = Prices()
         self._steps = self._rays = self._backtracks = self._live_steps = self._idle = 0
@@ -77,7 +77,9 @@ class Descent:
             proposal.sound and estimator.stage.final and all(t.bounds_below for t in estimator.trackers)
         )
 
-        allowed = centre.merit(prices) + centre.merit_rounding(prices)
+        # A step that mends a residual may cost what the subproblem says, and that has its own tolerance.
+        noise = centre.merit_rounding(prices) + 0.02 * self.tol * prices.objective * centre.size
+        allowed = centre.merit(prices) + noise + 2 * max(proposal.step.change - centre.penalty(prices), 0.0)
         sampled_kinks = not all(live.complete for live in centre.live.values())
         smooth = any(tracker.smooth for tracker in estimator.trackers)
         length = 1.0
@@ -85,7 +87,7 @@ class Descent:
             x = proposal.step.x if length == 1 else centre.x + length * (proposal.step.x - centre.x)
             trial = estimator.evaluate(x, refresh, centre, live=not last_step)
             rise = trial.merit(prices) - allowed
-            if rise <= -SUFFICIENT * length * predicted or predicted <= centre.merit_rounding(prices) > rise:
+            if rise <= -SUFFICIENT * length * predicted or (predicted <= noise and rise <= 0):
                 self._relax(length, proposal)
                 return estimator.accept(trial, centre)
             if attempt == 1 and self._pin_violated(centre, trial):
@@ -118,7 +120,7 @@ class Descent:
         locals_ = self.estimator.locals(centre, self._damping)
         prices = self._restoration_prices(centre) if restoring else None
         slacks = {bound: slack * scale for bound, scale in centre.scales.items()}
-        accuracy = min(0.1 * self.tol, 1e-9) if self.estimator.stage.final else 1e-6
+        accuracy = min(0.1 * self.tol, 1e-9) if self.estimator.stage.final else 1e-5
         step = solve_subproblem(centre.small, centre.x, locals_, accuracy, gap, self.warm, prices, slacks)
         if step.status == Status.INACCURATE:
             again = solve_subproblem(
@@ -137,7 +139,8 @@ class Descent:
         self.warm = step
         crossed = any(live.stand_ins_cross(step.x - centre.x) for live in centre.live.values())
         decrease = max(centre.penalty(multipliers) - step.least_change, 0.0)
-        guessed = crossed or self._damping or any(tracker.approaching for tracker in self.estimator.trackers)
+        damped = self._damping and any(local.hessian is not None for local in locals_)
+        guessed = crossed or damped or any(tracker.approaching for tracker in self.estimator.trackers)
         sound = step.status == Status.OPTIMAL and not guessed
         return Proposal(centre, dict(centre.live), step, multipliers, decrease, sound)
 
@@ -213,10 +216,11 @@ class Descent:
                 tracker.effort, tracker.steepness = 2 * tracker.effort, min(tracker.steepness, 1.0)
                 tracker.missed = tracker.term.coefficients @ (proposal.step.x - proposal.centre.x)
 
-    def sharpen(self) -> bool:
+    def sharpened(self, centre: Centre) -> Centre:
         """Lets Huber losses turn kinked, once the point is near enough to the optimum to judge them by."""
         if self.estimator.first_stage and self._steps < 5:
-            return False
-        changed = [tracker.sharpen(regardless=self._steps >= 20) for tracker in self.estimator.trackers]
-        self._damping *= not any(changed)
-        return any(changed)
+            return centre
+        if not any([tracker.sharpen(regardless=self._steps >= 20) for tracker in self.estimator.trackers]):
+            return centre
+        self._damping = 0.0
+        return self.estimator.restart(centre.x)

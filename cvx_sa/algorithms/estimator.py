@@ -159,7 +159,7 @@ class Estimator:
         changed = False
         for tracker, summary in zip(self.trackers, centre.summaries, strict=True):
             loss = widened(tracker.term.loss, summary.least, summary.greatest)
-            if loss is not tracker.term.loss:
+            if loss != tracker.term.loss:
                 tracker.use_loss(loss)
                 changed = True
         return changed

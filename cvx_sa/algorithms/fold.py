@@ -194,11 +194,12 @@ class _Draw:
         reaches = np.ones(chunk.count) if self.moves is None else np.sqrt(self.leverage + 1e-200)
         keys = distances / reaches
         near = np.flatnonzero(distances <= self.on_kink)
-        keys[near[distances[near] >= 0]] = TIE
-        if np.ndim(chunk.weight):
-            keys[chunk.weight == 0] = np.inf
+        tied = near[distances[near] >= 0]
         if steepness < np.inf:
             keys *= (1 - self.rng.random(chunk.count, np.float32)) ** np.float32(1 / steepness)
+        keys[tied] = TIE * (1 - self.rng.random(len(tied))) ** (1 / min(steepness, 2))
+        if np.ndim(chunk.weight):
+            keys[chunk.weight == 0] = np.inf
         indices = np.arange(start, start + chunk.count)
         found = Candidates(self.request.live_rows, np.inf, keys, indices, reaches, self.z).trimmed()
         return found.below(np.inf) if found.threshold == np.inf else found

@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from cvx_sa.arrays import Array, Matrix
 
 TIE = 1e-100  # the distance given to a row that is on its kink
-TIES_PER_PLACE = 16  # rows on the kink, or past their bound, do not use up places, up to this many each
+TIES_PER_PLACE = 64  # rows on the kink, most often duplicates, use up no places, up to this many each
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ class Candidates:
     def trimmed(self) -> "Candidates":
         if len(self.keys) <= self.places:
             return self
-        room = self.places + min(int(np.count_nonzero(self.keys <= TIE)), TIES_PER_PLACE * self.places)
+        room = self.places + min(
+            int(np.count_nonzero(np.abs(self.keys) <= TIE)), TIES_PER_PLACE * self.places
+        )
         return self if len(self.keys) <= room else self.below(float(np.partition(self.keys, room)[room]))
 
     def below(self, threshold: float) -> "Candidates":

@@ -69,7 +69,6 @@ def add_root(
         [(v, np.eye(len(constant), 1)), (columns, _below_zeros(factor))], constant, len(constant)
     )
     row.add(v, np.ones(1))
-    row.constant -= np.sqrt(value)
 
 
 def add_live_rows(builder: Builder, row: Row, live: LiveRows) -> Inverse:
@@ -189,7 +188,6 @@ def _below_zeros(matrix: Matrix) -> Matrix:
     return sp.vstack([sp.csr_array(zeros), matrix]) if sp.issparse(matrix) else np.vstack([zeros, matrix])
 
 
-_square_root = square_root
 _EXACT_FORMS = {
     Hinge: _hinges,
     Nonpositive: _constraints,

@@ -52,7 +52,10 @@ def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) ->
     for rows, positions in tables(terms).items():
         width = max(len(terms[position].shift) for position in positions)
         pilot = min(max(PILOT_ROWS, PILOT_ROWS_PER_UNKNOWN * width), max(monitor.rows_left / 8, 1))
-        size = max(pilot, min(rows.count / GROWTH, SAMPLE_ENTRIES / width, monitor.rows_left / 8))
+        size = max(
+            pilot,
+            min(rows.count / GROWTH, SAMPLE_ENTRIES / width, rows.sample_limit(width), monitor.rows_left / 8),
+        )
         samples[rows] = rows if rows.count <= 3 * pilot else _sample(rows, int(size), rng, monitor)
         pilots[rows] = (
             samples[rows] if size <= 3 * pilot else _sample(samples[rows], int(pilot), rng, monitor)

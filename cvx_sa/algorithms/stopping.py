@@ -18,6 +18,7 @@ class Judge:
         self.estimator, self.tol = estimator, tol
         self.proof: Proposal | None = None  # the latest sound proposal, whose duals are returned
         self._before: Proposal | None = None
+        self._scale = 0.0  # the objective's magnitude at the start
         self._lower = -np.inf  # a true bound on the optimum
 
     def hear(self, proposal: Proposal) -> None:
@@ -30,10 +31,38 @@ class Judge:
     def forget(self) -> None:
         self.proof, self._before, self._lower = None, None, -np.inf
 
+    def note_scale(self, centre: Centre) -> None:
+        self._scale = self._scale or centre.magnitude
+
+    def is_solved(self, centre: Centre) -> bool:
+        return (
+            bool(self.tol)
+            and self.gap(centre) <= self.tolerance(centre)
+            and self.residual(centre) <= self.tol
+        )
+
+    def is_close(self, centre: Centre) -> bool:
+        """Whether little is left to gain, even if that is much for an objective that is falling to zero."""
+        return self.estimate(centre) <= max(self.tolerance(centre), (self.tol or 1e-12) * self._scale)
+
+    def is_nearly_solved(self, centre: Centre) -> bool:
+        allowed = 1e-5 * centre.size + 1e3 * self.rounding(centre)
+        return self.estimate(centre) <= allowed and self.residual(centre) <= 1e-5
+
+    def accuracy(self, centre: Centre) -> float | None:
+        """The gap to which a subproblem is solved."""
+        return 0.01 * max(self.tolerance(centre), self.rounding(centre)) or None
+
     def tolerance(self, centre: Centre) -> float:
-        """An optimum of zero has no size of its own, so there it is the rounding error."""
-        zero = abs(centre.objective) <= 1e3 * centre.rounding
-        return max(self.tol * centre.size, 1e3 * centre.rounding if zero and self.tol else 0.0)
+        """An optimum of zero has no size of its own, so there it is the rounding error at the problem's scale."""
+        noise = 1e3 * self.rounding(centre)
+        if self.tol and abs(centre.objective) <= max(noise, 1e-24 * self._scale):
+            return max(noise, 1e-14 * self._scale)
+        return self.tol * centre.size
+
+    def rounding(self, centre: Centre) -> float:
+        """In the objective, and in the constraints that hold it up."""
+        return centre.rounding if self.proof is None else centre.merit_rounding(self.proof.prices)
 
     def estimate(self, centre: Centre) -> float:
         """The gap, if the smooth terms' curvature holds as far as the optimum."""
@@ -50,6 +79,12 @@ class Judge:
     def gap(self, centre: Centre) -> float:
         return self.estimate(centre) if self._lower > -np.inf or self.curvature_holds(centre) else np.inf
 
+    def gap_with_true_losses(self, centre: Centre, true: Centre) -> float:
+        """An extension lies below its loss, so what bounds the one bounds the other."""
+        if self.proof is None or not true.finite:
+            return np.inf
+        return self.gap(centre) + abs(true.merit(self.proof.prices) - centre.merit(self.proof.prices))
+
     def curvature_holds(self, centre: Centre) -> bool:
         """Whether the evidence rules out a curvature that collapses between here and the optimum.
 
@@ -61,7 +96,7 @@ class Judge:
             return False
         if not self.wants_confirmation:
             return True
-        tolerance = max(self.tolerance(centre), centre.rounding)
+        tolerance = max(self.tolerance(centre), self.rounding(centre))
         if before is None or SAFETY * before.decrease > tolerance:
             return False
         return proof.decrease <= max(before.decrease / 2, 0.05 * tolerance)

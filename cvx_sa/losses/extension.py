@@ -5,6 +5,7 @@ and below the loss, so a solution with every score inside the interval solves th
 """
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from cvx_sa.losses.perspective import Perspective
 
 FIRST_FLOOR = 1e-2  # of the typical score, for a loss with a domain
 FIRST_CEILING = 4.0  # for a loss that grows exponentially
+LAST_CEILING = 300.0  # its square must not overflow
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Extended(SmoothLoss):
     inner: SmoothLoss
     low: float
     high: float
+    lowest: float  # below this, rounding hides the scores
 
     def value(self, z: Array) -> Array:
         return self.value_and_slope(z)[0]
@@ -57,7 +60,7 @@ def extended(loss: Loss, z: Array) -> SmoothLoss:
         return Perspective(extended(loss.inner, z[0] / z[1]))
     assert isinstance(loss, SmoothLoss)
     low = FIRST_FLOOR * (float(np.median(np.abs(z))) or 1.0) if loss.positive_domain else -np.inf
-    return Extended(loss, low, FIRST_CEILING if loss.explosive else np.inf)
+    return Extended(loss, low, FIRST_CEILING if loss.explosive else np.inf, 1e-12 * low)
 
 
 def score_range(loss: Loss, z: Array) -> tuple[float, float]:
@@ -67,17 +70,20 @@ def score_range(loss: Loss, z: Array) -> tuple[float, float]:
     return (z.min(), z.max()) if isinstance(loss, Extended) else (np.inf, -np.inf)
 
 
+def is_inside(loss: Loss, least: float, greatest: float) -> bool:
+    inner = loss.inner if isinstance(loss, Perspective) else loss
+    return not isinstance(inner, Extended) or inner.low <= least and greatest <= inner.high
+
+
 def widened(loss: Loss, least: float, greatest: float) -> Loss:
-    """The loss with an interval that reaches towards these arguments; the same object if it holds them."""
+    """The loss with an interval that reaches towards these arguments; an equal one if it cannot or need not."""
     if isinstance(loss, Perspective):
-        inner = widened(loss.inner, least, greatest)
-        assert isinstance(inner, SmoothLoss)
-        return loss if inner is loss.inner else Perspective(inner)
+        return Perspective(cast(SmoothLoss, widened(loss.inner, least, greatest)))
     if not isinstance(loss, Extended):
         return loss
     if least < loss.low:
-        return replace(loss, low=loss.low / 100)
+        return replace(loss, low=max(loss.low / 100, loss.lowest))
     if greatest > loss.high:
         # The exponential has, at high + log1p(excess), the slope that its extension has at the greatest.
-        return replace(loss, high=loss.high + np.log1p(greatest - loss.high) + 2)
+        return replace(loss, high=min(loss.high + np.log1p(greatest - loss.high) + 2, LAST_CEILING))
     return loss

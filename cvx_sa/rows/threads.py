@@ -54,9 +54,9 @@ class Workers:
         results = self._ordered(function, items)
         if not self.progress:
             return results
-        from tqdm.auto import tqdm
+        from cvx_sa.rows.progress import PassBar
 
-        return iter(tqdm(results, total=len(items), desc="pass", unit="chunk", delay=1, leave=False))
+        return iter(PassBar(results, total=len(items), unit="chunk"))
 
     def _ordered(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         if self._pool is None or len(items) == 1:

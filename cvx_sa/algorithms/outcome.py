@@ -1,0 +1,72 @@
+"""From the state of a search to its Result."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cvx_sa.algorithms.centre import Centre
+from cvx_sa.algorithms.estimator import Estimator
+from cvx_sa.algorithms.fold import Request
+from cvx_sa.algorithms.proposal import Proposal
+from cvx_sa.algorithms.stages import all_rows
+from cvx_sa.arrays import Array
+from cvx_sa.ipm.program import Duals, Status
+from cvx_sa.report import Result, TermResult
+
+
+def true_centre(estimator: Estimator, x: Array) -> Centre:
+    """The terms on all rows, with their own losses. It does not count against the budgets."""
+    model, estimator.stage = estimator.model, all_rows(estimator.model.terms)
+    requests = [Request(term, term.theta(x)) for term in model.terms]
+    summaries = estimator.fold(dict(enumerate(requests)), counted=False)
+    centre = Centre(model.small, x, requests, [summaries[k] for k in range(len(requests))])
+    if not centre.finite:
+        estimator.require_finite()
+    return centre
+
+
+def at_point(estimator: Estimator, status: Status, centre: Centre, proposal: Proposal | None) -> Result:
+    """The point, with the duals of a proposal made at or just before it."""
+    small, report = centre.small, estimator.monitor.report
+    if proposal is None or proposal.decrease == np.inf:
+        duals = Duals(np.zeros(len(small.h)), np.zeros(small.size), np.zeros(small.size))
+        return Result(
+            status, centre.x, centre.objective, duals, tuple(map(TermResult, centre.values)), report
+        )
+    terms = _term_results(estimator, proposal, centre.values)
+    return Result(status, centre.x, centre.objective, proposal.step.duals, terms, report)
+
+
+def infeasible(estimator: Estimator, duals: Duals, proposal: Proposal | None = None) -> Result:
+    """Without a proposal, the certificate is the small part's alone."""
+    terms = tuple(TermResult(np.nan, 0.0) for _ in estimator.trackers)
+    if proposal is not None:
+        without_objective = replace(proposal, prices=replace(proposal.prices, objective=0.0))
+        terms = _term_results(estimator, without_objective, proposal.centre.values)
+    return Result(
+        Status.INFEASIBLE, np.zeros(len(duals.lower)), np.inf, duals, terms, estimator.monitor.report
+    )
+
+
+def unbounded(estimator: Estimator, ray: Array, duals: Duals) -> Result:
+    terms = tuple(TermResult(np.nan, 0.0) for _ in estimator.trackers)
+    return Result(Status.UNBOUNDED, ray, -np.inf, duals, terms, estimator.monitor.report)
+
+
+def _term_results(estimator: Estimator, proposal: Proposal, values: list[float]) -> tuple[TermResult, ...]:
+    found = []
+    for k, (tracker, value) in enumerate(zip(estimator.trackers, values, strict=True)):
+        term, live, duals = tracker.term, proposal.live.get(k), proposal.step.live_duals[k]
+        multiplier = (
+            proposal.prices.objective if term.bound is None else proposal.step.multipliers[term.bound]
+        )
+        if tracker.constraint:
+            multiplier = 1.0
+        elif term.root:
+            multiplier /= 2 * value or np.inf
+        if live is None or duals is None or multiplier <= 0:
+            found.append(TermResult(value, multiplier))
+        else:
+            slopes = live.loss.slope(live.scores) + duals / (multiplier * live.weight * live.chances)
+            found.append(TermResult(value, multiplier, live.indices, slopes))
+    return tuple(found)
