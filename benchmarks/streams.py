@@ -181,19 +181,15 @@ def report_throughput(rows=4_000_000, size=10_000):
     started = time.perf_counter()
     case.solve(batches, tol=0)
     seconds, gap = time.perf_counter() - started, case.gap()
-    print(
-        f"| {rows:,} rows of 50 features | Rows a second | Ours ÷ its speed | Excess risk |\n|---|---|---|---|"
-    )
+    print(f"| {rows:,} rows, 50 features | Rows a second | Speed-up | Excess risk |\n|---|---|---|---|")
     print(f"| SA_IPM | {rows / seconds:,.0f} | | {gap:.1e} |")
     for name, options in ("defaults", {}), ("averaged", {"average": True}):
         peer = SGDClassifier("log_loss", fit_intercept=False, random_state=0, **options)
         started = time.perf_counter()
         for X, y in batches:
             peer.partial_fit(X, y, classes=[-1, 1])
-        own = time.perf_counter() - started
-        print(
-            f"| SGDClassifier, {name} | {rows / own:,.0f} | {own / seconds:.1f} | {case.gap(peer.coef_[0]):.1e} |"
-        )
+        own, gap = time.perf_counter() - started, case.gap(peer.coef_[0])
+        print(f"| SGDClassifier, {name} | {rows / own:,.0f} | {own / seconds:.1f} | {gap:.1e} |")
     small, large = (peak_memory(case, batches, count) / 2**20 for count in (1_000_000, 10_000_000))
     print(f"\nPeak memory: {small:.1f} MB at 1,000,000 rows, {large:.1f} MB at 10,000,000.")
 

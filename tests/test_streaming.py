@@ -56,6 +56,7 @@ def rare_and_unscaled(rng, n):
 A, c = numbers(np.random.default_rng(9), 300)
 MODELS = {
     "lasso": (numbers, lambda X, y: [E(cp.square(X @ w + b - y)) + 0.1 * cp.norm1(w)]),
+    "repeated column": (numbers, lambda X, y: [E(cp.square(X[:, [0, 1, 2, 0]] @ w - y))]),
     "huber": (numbers, lambda X, y: [E(cp.huber(X @ w + b - y))]),
     "power": (numbers, lambda X, y: [E(cp.abs(X @ w + b - y) ** 1.5)]),
     "insensitive": (numbers, lambda X, y: [E(cp.pos(cp.abs(X @ w + b - y) - 0.5))]),
@@ -183,6 +184,31 @@ def test_a_rare_row_keeps_the_point_inside_the_domain():
     exact = sample_average(problem, 40_000)
     reached = exact.objective.value
     assert w.value.sum() < 2 and exact.solve(solver=SA_IPM) - reached <= report.gap
+
+
+def test_a_column_that_appears_late_is_learnt_in_full():
+    batches = batches_of(numbers, 60_000)
+    for X, y in batches[:8]:
+        y -= X[:, 0] * TRUTH[0]
+        X[:, 0] = 0
+    X, y = Stream(batches).fields
+    solved(cp.Problem(cp.Minimize(E(cp.square(X @ w + b - y)))), tol=0)
+    np.testing.assert_allclose(w.value, TRUTH, atol=0.03)
+
+
+def test_a_drifting_stream_is_not_called_optimal():
+    batches = [(X, y + 0.02 * k * X[:, 0]) for k, (X, y) in enumerate(batches_of(numbers, 200_000))]
+    problem = problem_of("huber", batches)
+    assert solved(problem, tol=1e-4).gap > 1e-2 and problem.status == cp.USER_LIMIT
+
+
+def test_an_outlier_does_not_overflow_an_exponential():
+    batches = batches_of(counts, 40_000)
+    batches[2][0][0] = [2000, 0, 0, 0]
+    problem = problem_of("poisson", batches)
+    report, exact = solved(problem, tol=0), sample_average(problem, 40_000)
+    reached = exact.objective.value
+    assert reached - exact.solve(solver=SA_IPM) < min(report.gap, 0.05)
 
 
 def test_two_streams_are_read_side_by_side():

@@ -62,7 +62,7 @@ class Confidence:
         if ratio > 1 and worst + self._rounding <= enough:
             latest = self._gap_in([track.last for track in self.tracks])
             worst = latest if latest > 2 * ratio * worst else worst
-        return worst + self._rounding
+        return float(worst + self._rounding)
 
     @cached_property
     def sums(self) -> dict[int, tuple[float, float, float]]:
@@ -100,7 +100,7 @@ class Confidence:
         here = self.result.objective
         for track, tally in zip(self.tracks, tallies, strict=True):
             changes = tally.value / tally.count - track.past.value / track.past.count
-            here += changes @ [term.bound is None for term in track.stage.terms]
+            here += float(changes @ [term.bound is None for term in track.stage.terms])
         best = solve_tallies(self.model, self.result.x, self.tracks, tallies, self.options, step=False)
         return here - best.objective if best.status in (Status.OPTIMAL, Status.INACCURATE) else np.inf
 
@@ -112,7 +112,7 @@ def _draws(tally: Tally, rng: np.random.Generator) -> Array:
     sizes, axes = np.linalg.eigh(np.clip(covariance / scale / scale[:, None], -1, 1))
     quantiles = ndtri((np.arange(DRAWS) + 0.5) / DRAWS)
     normal = rng.permuted(np.tile(quantiles / quantiles.std(), (len(scale), 1)), axis=1)
-    return ((axes * np.sqrt(np.maximum(sizes, 0))) @ normal).T * scale
+    return ((axes * np.sqrt(np.where(sizes > 1e-13 * sizes[-1], sizes, 0))) @ normal).T * scale
 
 
 def _ceilings(track: Track, noise: Array) -> Array:

@@ -54,9 +54,7 @@ class Learner:
         self.groups = terms_by_stream(model)
         for term in sum(self.groups.values(), ()):
             if term.root or not can_soften(term.loss):
-                raise NotImplementedError(
-                    "A stream has no last row, so a constraint cannot hold in every row: use cvx_sa.chance."
-                )
+                raise NotImplementedError(f"The {term.loss.name} loss has no quadratic summary on a stream.")
         self._exact = Options(tol=STORED_TOL, seed=options.seed, threads=options.threads)
         wide = width(model)
         self.pilot_limit = min(PILOT_ENTRIES // wide, 16 * PILOT_ROWS[1])
@@ -129,7 +127,7 @@ class Learner:
             return replace(result, status=Status.LIMIT, report=report)
         if self.is_infeasible:
             return replace(result, report=report)
-        report.message = f"On {rows} the problem ends as {result.status}."
+        report.message = f"The solve on {rows} found no minimum ({result.status}). {report.message}".strip()
         if result.status in (Status.INFEASIBLE, Status.UNBOUNDED) and max(self.counts) >= self.pilot_rows:
             return replace(result, report=report)
         return replace(self._without_rows(Status.LIMIT), report=report)

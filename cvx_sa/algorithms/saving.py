@@ -19,7 +19,7 @@ CSR = ("data", "indices", "indptr", "shape")
 
 
 def batch_arrays(batch: Batch, name: str) -> dict[str, Array]:
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for key, array in batch.items():
         parts = {part: getattr(array, part) for part in CSR} if sp.issparse(array) else {"dense": array}
         arrays |= {f"{name}.{key}.{part}": np.array(values) for part, values in parts.items()}

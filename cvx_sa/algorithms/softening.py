@@ -17,7 +17,7 @@ from cvx_sa.losses.norm import Norm
 from cvx_sa.losses.piecewise_linear import Hinge, Linear, Maximum
 
 BAND = 2.5  # the band's half-width, in units of a score's sampling error
-HEADROOM = 10.0  # above the largest typical score of an exponential
+HEADROOM = 4.0  # above the largest typical score of an exponential
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,9 @@ def can_soften(loss: Loss) -> bool:
 
 def softened(loss: Loss, width: float) -> Loss:
     if isinstance(loss, SmoothLoss) and loss.positive_domain:
-        return Extended(loss, width, np.inf)
+        return Extended(loss, width, np.inf, width)
     if isinstance(loss, SmoothLoss) and loss.explosive:
-        return Extended(loss, -np.inf, width)
+        return Extended(loss, -np.inf, width, -np.inf)
     return STAND_INS[type(loss)](loss, width) if type(loss) in STAND_INS else loss
 
 

@@ -85,8 +85,10 @@ def solve_tallies(
 def quadratics(track: Track, tally: Tally) -> list[Local]:
     """The means over the tally's rows."""
     n, sizes = tally.count, tally.magnitudes()
+    # Along a flat direction, as with repeated columns, rounding in the gradient must not look like a ray.
+    hessian = (tally.curvature + np.diag(1e-12 * tally.curvature.diagonal())) / n
     return [
-        Local(term, tally.value[k] / n, tally.gradient[span] / n, sizes[k], tally.curvature[span, span] / n)
+        Local(term, tally.value[k] / n, tally.gradient[span] / n, sizes[k], hessian[span, span])
         for k, (term, span) in enumerate(zip(track.stage.terms, track.stage.spans, strict=True))
     ]
 

@@ -65,6 +65,9 @@ class _Look:
         self.z = moves[0] + chunk.offset
         self.values, self.slopes = chunk.losses(self.z)
         self.leverage = np.minimum(chunk.weight * _squares(moves[1:]), 1)
+        self.leverage /= max(
+            self.leverage.sum() / len(term.shift), 1
+        )  # many rows in a new direction share it
         self.curvature = cast(SmoothLoss, term.loss).curvature(self.z)
         self.bend = chunk.weight * _trace(self.curvature)
         self.pull = _relative(_squares(self.slopes))
@@ -75,9 +78,11 @@ class _Look:
     def matrices(self, rows: Array, weight: Array) -> tuple[Array, Array, Array]:
         """The curvature and metric, estimated from these weighted rows, and each one's gradient."""
         chunk = self.chunk.take(rows)
-        # A row's own curvature says little about a direction that it alone explores. This adds about one
-        # typical row's worth in every direction, which keeps steps short there and fades elsewhere.
-        damping = self.bend.mean() / chunk.term.scores * (self.leverage * (1 + self.pull))[rows]
+        # A row's own curvature says little about a direction that it alone explores. This tops it up to
+        # one typical row's worth in every direction, which keeps steps short there and fades elsewhere.
+        unopposed = self.pull[rows] / np.maximum(_relative(self.bend)[rows], 1)
+        least = self.bend.mean() * self.leverage[rows] * (1 + unopposed)
+        damping = np.maximum(least - self.bend[rows], 0) / chunk.term.scores
         if isinstance(self.curvature, Curvature):
             diagonal, vector, sign = self.curvature.take(rows)
             diagonal = np.zeros_like(vector) if diagonal is None else chunk.weight * diagonal

@@ -46,8 +46,12 @@ def checked(batch: Any, layouts: tuple[Layout, ...], name: str) -> Batch:
 
 
 def _split(batch: Any) -> tuple[Any, ...]:
-    several = isinstance(batch, tuple) or (isinstance(batch, list) and batch and getattr(batch[0], "ndim", 0))
+    several = isinstance(batch, tuple) or (isinstance(batch, list) and any(map(_is_array, batch[:1])))
     return tuple(batch) if several else (batch,)
+
+
+def _is_array(values: Any) -> bool:
+    return getattr(values, "ndim", 0) > 0
 
 
 def _labels(values: Any) -> tuple[Any, ...] | None:
@@ -80,7 +84,7 @@ def _numbers(values: Any, name: str) -> Matrix:
         elif hasattr(values, "iloc"):
             array = values.to_numpy(dtype=float, na_value=np.nan)
         elif np.ma.isMaskedArray(values):
-            array = values.astype(float).filled(np.nan)
+            array = np.ma.filled(values.astype(float), np.nan)
         else:
             array = np.asarray(values, dtype=float)
     except (TypeError, ValueError) as error:

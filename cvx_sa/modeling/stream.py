@@ -15,8 +15,8 @@ from cvx_sa.rows.columns import Batch, row_count
 NOMINAL_ROWS = 1013
 PEEK_ROWS = 16
 OUTSIDE = (
-    "A stream's fields belong inside cvx_sa.expectation, and only SA_IPM solves over a stream."
-    " For other solvers, use cvx_sa.sample_average."
+    "A stream's fields belong inside cvx_sa.expectation or cvx_sa.chance, and only SA_IPM solves over a"
+    " stream. For other solvers, use cvx_sa.sample_average."
 )
 
 
