@@ -201,6 +201,12 @@ SPELLINGS |= {
         cp.cvar(-t.R @ t.w, 0.97) <= 0.013,
         t.w >= 0,
     ],
+    "risk-limited Kelly": lambda t: [
+        cp.Maximize(cp.mean(cp.log(1 + 5 * t.R @ t.w))),
+        cp.log_sum_exp(np.log(t.weights / t.weights.sum()) - 8 * cp.log(1 + 5 * t.R @ t.w)) <= 0,
+        cp.sum(t.w) <= 1,
+        t.w >= 0,
+    ],
     "fairness": lambda t: [
         cp.mean(cp.logistic(-margin(t))),
         cp.abs(cp.mean(cp.multiply(t.X[:, 0], t.z))) <= 0.01,

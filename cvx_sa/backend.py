@@ -20,6 +20,7 @@ from cvxpy.reductions.solvers.solving_chain import SolvingChain
 
 from cvx_sa import algorithms
 from cvx_sa.compiler import Compiled, Compiler
+from cvx_sa.compiler.general import ConeFormat
 from cvx_sa.ipm.program import Status
 from cvx_sa.options import STORED_TOL, Options
 from cvx_sa.report import Result
@@ -37,6 +38,10 @@ class Memory:
 
     compiler: Compiler
     result: Result | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the problem starts afresh, since the compiler knows nodes by their identity."""
+        return type(None), ()
 
 
 class Backend(Solver):
@@ -122,6 +127,8 @@ def _register() -> None:
         # CVXPY itself evaluates a problem that has neither variables nor streams.
         if isinstance(solver, str) and solver.upper() == SA_IPM and not _is_constant(problem):
             return SolvingChain(reductions=[Backend(gp)])
+        if isinstance(solver, str) and solver == ConeFormat().name():  # a perspective asks for it by name
+            solver = ConeFormat()
         return build_chain(problem, solver, gp, **settings)
 
     @functools.wraps(unpack)

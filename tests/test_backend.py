@@ -1,5 +1,7 @@
 """The contract with CVXPY: registration, statuses, errors, and solving again."""
 
+import copy
+import pickle
 import warnings
 
 import cvxpy as cp
@@ -110,6 +112,16 @@ def test_unbounded_rows():
     assert problem.status == cp.UNBOUNDED and t.u.value is None
 
 
+@pytest.mark.parametrize("rows", [1, 2, 7])
+@pytest.mark.parametrize("reduce", [cp.mean, lambda loss: np.ones(loss.size) @ loss])
+def test_separable_data_is_not_plainly_optimal_however_few_its_rows(rows, reduce):
+    t = Table(rows, 3)
+    problem = cp.Problem(cp.Minimize(reduce(cp.logistic(-cp.multiply(np.sign(t.signal), t.X @ t.w)))))
+    with pytest.warns(UserWarning):
+        problem.solve(solver=SA_IPM)
+    assert problem.status != cp.OPTIMAL
+
+
 def test_a_problem_without_variables():
     assert cp.Problem(cp.Minimize(3), [cp.Constant(1) <= 2]).solve(solver=SA_IPM) == 3
 
@@ -163,18 +175,23 @@ def inner_problem():
     inner = cp.transforms.partial_optimize.partial_optimize(
         cp.Problem(cp.Minimize(cp.abs(y - 3) + cp.abs(x - y))), [y]
     )
-    return cp.Problem(cp.Minimize(inner + cp.square(x) + cp.perspective(cp.square(x - 1), s) + s))
+    return cp.Problem(cp.Minimize(inner + cp.exp(x) + cp.perspective(cp.exp(1 - x), s) - cp.log(s)))
 
 
 def drawdown():
     t = Table(80, 3)
-    chain = [t.u[1:] >= t.u[:-1] - t.R[1:] @ t.w, t.u >= 0, t.u[0] == 0]
+    chain = [t.u[1:] >= t.u[:-1] - t.R[1:] @ t.w, t.u >= 0]
     return cp.Problem(cp.Minimize(cp.sum_squares(t.u)), [*chain, *t.simplex])
 
 
 def slack_that_is_not_pressed():
     t = Table(80, 3)
-    return cp.Problem(cp.Minimize(cp.sum_squares(t.u - t.weights) + t.ridge), [t.u >= t.r, t.u[0] <= 0])
+    return cp.Problem(cp.Minimize(cp.sum_squares(t.u - t.weights) + t.ridge), [t.u >= t.X @ t.w - t.y])
+
+
+def slack_stopped_by_a_domain():
+    t = Table(80, 3)
+    return cp.Problem(cp.Minimize(cp.mean(t.u**3) + t.ridge), [t.u >= t.X @ t.w - t.y])
 
 
 def long_cone():
@@ -195,6 +212,7 @@ def long_cone():
         inner_problem,
         drawdown,
         slack_that_is_not_pressed,
+        slack_stopped_by_a_domain,
         long_cone,
     ],
 )
@@ -240,6 +258,15 @@ def test_no_change_of_a_parameter_is_missed():
         assert problem.solve(solver=SA_IPM) == pytest.approx(
             fresh.solve(solver=cp.CLARABEL, ignore_dpp=True), rel=1e-6
         )
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda problem: pickle.loads(pickle.dumps(problem))])
+def test_a_solved_problem_can_be_copied(duplicate):
+    problem = build("parameters", Table(60, 2))
+    value = problem.solve(solver=SA_IPM)
+    twin = duplicate(problem)
+    twin.parameters()[0].value = 2 * problem.parameters()[0].value
+    assert twin.solve(solver=SA_IPM) == pytest.approx(2 * value, rel=1e-7)
 
 
 def test_shared_data_may_change_between_solves():
@@ -339,8 +366,9 @@ def test_a_large_part_without_a_rule_solves_with_one_warning(monkeypatch):
     assert "Square loss of each row" in text and "To be faster" in text and "cumsum ties the rows" in text
 
 
-def test_a_part_that_cannot_fit_in_memory_is_refused_before_trying():
-    X = cvx_sa.data(np.broadcast_to(np.arange(100.0), (10**9, 100)))
+def test_a_part_that_cannot_fit_in_memory_is_refused_before_trying(monkeypatch):
+    monkeypatch.setattr(misses, "physical_memory", lambda: 8e9)
+    X = cvx_sa.data(np.broadcast_to(np.arange(100.0), (10**6, 100)))
     problem = cp.Problem(cp.Minimize(cp.max(cp.exp(X @ cp.Variable(100)))))
     with pytest.raises(cp.SolverError, match="cannot be sampled.*GB"):
         problem.solve(solver=SA_IPM)

@@ -9,7 +9,16 @@ from cvxpy.utilities.power_tools import is_power2
 from scipy.special import xlogy
 
 from cvx_sa.compiler.errors import NoRule
-from cvx_sa.compiler.functions import OFFSET, Mark, RowFunction, Score, Summand, around_common_part, largest
+from cvx_sa.compiler.functions import (
+    OFFSET,
+    Mark,
+    RowFunction,
+    Score,
+    Summand,
+    around_common_part,
+    largest,
+    nested,
+)
 from cvx_sa.compiler.polynomial import ONE, Polynomial
 from cvx_sa.compiler.trees import kind
 from cvx_sa.losses import loss_for
@@ -40,6 +49,8 @@ def elementwise(atom: Any, arguments: Functions, sense: float) -> RowFunction:
             return absolute(first, sense)
         case "Power":
             return _power(atom, first, sense)
+        case "exp" if first.summands:
+            return _exponential_of_logarithm(first)
         case "log1p":
             return RowFunction.of(NegativeLog(), first.affine(name) + Score.fixed(ONE)) * -1.0
         case "rel_entr":
@@ -147,6 +158,14 @@ def _power(atom: Any, base: RowFunction, sense: float) -> RowFunction:
     if is_power2(atom.p_used) or base.summands:
         return even(Square() if p == 2 else AbsolutePower(p), base * sense)
     return even(AbsolutePower(p), base) + RowFunction.of(Nonpositive(), base.linear * -1.0)
+
+
+def _exponential_of_logarithm(exponent: RowFunction) -> RowFunction:
+    """exp(a − c·log z) is exp(a)·z^(−c)."""
+    (loss, weight, scores), *others = exponent.summands
+    if others or not (isinstance(loss, NegativeLog) and weight.number and is_fixed(exponent.linear)):
+        raise nested(loss, "exp")
+    return RowFunction.of(FallingPower(-weight.number), *scores) * of_columns(np.exp, exponent.linear)
 
 
 def _log_sum_exp(scores: list[Score]) -> RowFunction:

@@ -44,7 +44,7 @@ def constrain(constraint: Any, walk: Walk) -> None:
         return
     if isinstance(constraint, INEQUALITIES + EQUALITIES):
         count = max(constraint.shape, default=1)
-        if count >= FEW_ROWS and walk.attempt(partial(_as_rows, constraint, walk), constraint, count):
+        if count >= FEW_ROWS and walk.attempt(partial(_as_rows, constraint, walk), count):
             return
         if walk.without_cvxpy(partial(_as_small, constraint, walk)):
             return
@@ -53,7 +53,7 @@ def constrain(constraint: Any, walk: Walk) -> None:
 
 def _as_rows(constraint: Any, walk: Walk) -> None:
     if isinstance(constraint, EQUALITIES):
-        raise NoRule()
+        raise NoRule("it is an equation for each row", "keep only its independent rows")
     rows = [each[1:] for each in _by_rows(constraint.shape, partial(walk.slacks.excess, constraint), walk)]
     count, function = max(rows, key=lambda each: each[0])
     width, filled = walk.reductions.width(function)
@@ -69,7 +69,9 @@ def _as_rows(constraint: Any, walk: Walk) -> None:
 def _has_infinite_limit(function: RowFunction, walk: Walk) -> bool:
     """CVXPY allows one, and the data of a row term must be finite."""
     offset = function.linear.offset
-    arrays = [np.array([*offset.terms.values()]), *map(walk.shelf.array, keys(offset.column()))]
+    if np.isinf([*offset.terms.values()]).any():
+        return True
+    arrays = map(walk.shelf.array, keys(offset.column()))
     return any(type(array) is np.ndarray and np.isinf(array).any() for array in arrays)
 
 

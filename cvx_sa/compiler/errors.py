@@ -1,5 +1,7 @@
 """The ways in which a rule gives up."""
 
+NOT_FINITE = "Problem data contains NaN or Inf, in a constant or Parameter that is not per-row data."
+
 
 class NoRule(Exception):
     """This part takes the general route. Without a reason, that is where it belongs."""

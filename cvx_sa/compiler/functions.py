@@ -144,7 +144,7 @@ class RowFunction:
 
     def affine(self, inside: str) -> Score:
         if self.summands:
-            raise _nested(self.summands[0].loss, inside)
+            raise nested(self.summands[0].loss, inside)
         return self.linear
 
     def pieces(self, inside: str) -> list[Score]:
@@ -152,13 +152,17 @@ class RowFunction:
         pieces = [self.linear]
         for loss, weight, scores in self.summands:
             if not isinstance(loss, Hinge | Maximum) or (weight.number or 0) < 0:
-                raise _nested(loss, inside)
+                raise nested(loss, inside)
             options = (Score(), *scores) if isinstance(loss, Hinge) else scores
             if len(pieces) * len(options) > MAX_PIECES:
                 raise NoRule(f"{inside} takes a sum of many kinks in each row")
             pieces = [piece + option * weight for piece in pieces for option in options]
             pieces = _envelope(pieces) or pieces
         return pieces
+
+
+def has_domain(loss: Loss) -> bool:
+    return isinstance(loss, Nonpositive) or getattr(loss, "positive_domain", False)
 
 
 def largest(pieces: Sequence[Score]) -> RowFunction:
@@ -207,8 +211,8 @@ def _is_hidden(left: tuple[float, ...], middle: tuple[float, ...], a: float, b: 
     return (left[1] - b) * (middle[0] - left[0]) <= (left[1] - middle[1]) * (a - left[0])
 
 
-def _nested(loss: Loss, inside: str) -> NoRule:
+def nested(loss: Loss, inside: str) -> NoRule:
     return NoRule(
-        f"{inside} takes the {loss.name} loss of each row, and no loss is their composition",
-        "apply one loss to an affine expression, or bound the affine expression itself",
+        f"the {loss.name} loss of each row is inside {inside}, and no loss is their composition",
+        "apply one loss to an affine expression, or bound that expression in place of its loss",
     )

@@ -34,7 +34,7 @@ class StandIn(cp.Variable):
         return False
 
 
-class _Cones(ConicSolver):
+class ConeFormat(ConicSolver):
     """Tells CVXPY which cones to reduce to."""
 
     SUPPORTED_CONSTRAINTS = [*ConicSolver.SUPPORTED_CONSTRAINTS, SOC, ExpCone, PowCone3D, SvecPSD, PowConeND]
@@ -67,7 +67,7 @@ class Reduced:
     ):
         problem = cp.Problem(cp.Minimize(sum(objective[1:], objective[0]) if objective else 0), constraints)
         known = {variable.id: unknowns(variable) for variable in problem.variables()}
-        data, self._chain, self._inverse = problem.get_problem_data(_Cones(), ignore_dpp=True)
+        data, self._chain, self._inverse = problem.get_problem_data(ConeFormat(), ignore_dpp=True)
         self._width, self._zero = len(data[s.C]), data[ConicSolver.DIMS].zero
         places = np.full(self._width, -1)
         renamed, starts = self._chain.compose_var_id_map(), data[s.PARAM_PROB].var_id_to_col

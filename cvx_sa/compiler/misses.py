@@ -1,6 +1,5 @@
 """Large parts that take the general route, and whether they fit in memory there."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,8 @@ import cvxpy as cp
 import scipy.sparse as sp
 
 from cvx_sa.compiler.errors import NoRule
-from cvx_sa.compiler.trees import Trees, operands
+from cvx_sa.compiler.trees import operands
+from cvx_sa.ipm.kkt.base import physical_memory
 from cvx_sa.modeling.data import Data
 
 LARGE = 10_000  # rows
@@ -27,33 +27,27 @@ class Miss:
 
 
 class Misses:
-    def __init__(self, trees: Trees):
-        self._trees = trees
+    def __init__(self) -> None:
         self.found: dict[str, Miss] = {}
+        self._failure = NoRule("no rule reads it as a sum over rows", "write it as a sum of losses")
 
-    def note(self, node: Any, rows: int, failure: NoRule) -> None:
-        """A long expression without tall data, such as a penalty on many unknowns, is where it belongs."""
-        if rows >= LARGE and failure.reason and 4 * self._trees.tall(node) >= max(LARGE, rows // 64):
-            self._add(node, Miss(rows, failure.reason, failure.advice))
+    def note(self, rows: int, failure: NoRule) -> None:
+        """Keeps the reason, for the part that is about to take the general route."""
+        if rows >= LARGE:
+            self._failure = failure
 
-    def note_general(self, node: Any) -> None:
-        if isinstance(node, cp.Variable) and max(node.shape) >= LARGE and not self.found:
-            reason = f"{node.name()} is an unknown for each row"
-            self._add(node, Miss(max(node.shape), reason, "solve the dual problem, if it has few unknowns"))
-
-    def _add(self, node: Any, miss: Miss) -> None:
-        self.found.setdefault(miss.reason, miss)
-        needed, memory = BYTES_PER_ENTRY * _entries(node) + BYTES_PER_ROW * miss.rows, physical_memory()
-        if needed > memory:
-            raise NotImplementedError(
-                f"{miss} As written it needs about {needed / 1e9:,.0f} GB, of {memory / 1e9:,.0f} GB in all."
-            )
+    def admit(self, node: Any, rows: int) -> None:
+        """Called before an expression's rows are written out in the small part."""
+        miss = Miss(rows, self._failure.reason, self._failure.advice)
+        if rows >= LARGE and miss.reason:
+            self.found.setdefault(miss.reason, miss)
+            require_room(BYTES_PER_ENTRY * _entries(node) + BYTES_PER_ROW * rows, str(miss))
 
 
-def physical_memory() -> float:
-    return (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")
-    )
+def require_room(needed: float, cause: str) -> None:
+    if needed > (memory := physical_memory()):
+        sizes = f"about {needed / 1e9:,.0f} GB, and the machine has {memory / 1e9:,.0f} GB"
+        raise NotImplementedError(f"{cause} As written it needs {sizes}.")
 
 
 def _entries(node: Any) -> int:

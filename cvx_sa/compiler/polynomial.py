@@ -1,6 +1,7 @@
 """Per-row coefficients as polynomials in the data's columns, so that y + (1 − y) is seen to be 1."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cvx_sa.arrays import Array, dense
+from cvx_sa.compiler.errors import NOT_FINITE
 from cvx_sa.rows.columns import Column, Derived
 
 Monomial = tuple[Column, ...]
@@ -97,6 +99,8 @@ class Polynomial:
         return Polynomial.of(Derived(np.reciprocal, (self.column(),)) if number is None else _inverse(number))
 
     def column(self) -> Column:
+        if not all(map(math.isfinite, self.terms.values())):
+            raise ValueError(NOT_FINITE)
         products = [
             _chain(operator.mul, factors if coefficient == 1 and factors else (float(coefficient), *factors))
             for factors, coefficient in self.terms.items()

@@ -63,6 +63,16 @@ class Reader:
                 raise
             return self._constant(expr, index, moving[0])
 
+    def single(self, expr: Any) -> RowFunction:
+        """A scalar loss, as a table of one row."""
+        index = (0,) * expr.ndim
+        if kind(expr) == "log_sum_exp" and expr.axis is not None and expr.args[0].ndim == 2:
+            return self._across(expr, 0)
+        if not isinstance(expr, Elementwise):
+            raise NoRule()
+        arguments = [self.at(arg, narrowed(index, arg.shape)) for arg in expr.args]
+        return compositions.elementwise(expr, arguments, self.walk.sense(expr.args[0]))
+
     def coefficient(self, constant: Any, index: Index) -> Polynomial:
         return self.at(constant, narrowed(index, constant.shape)).linear.offset
 
@@ -96,9 +106,9 @@ class Reader:
         ):
             return self._across(expr, index[axis])
         name = kind(expr)
-        raise NoRule(f"{name} ties the rows to one another", "only sums over independent rows are sampled")
+        raise NoRule(f"{name} ties the rows to one another", "apply it to the data in NumPy, if it is linear")
 
-    def _across(self, expr: Any, rows: Selector) -> RowFunction:
+    def _across(self, expr: Any, rows: Selector | int) -> RowFunction:
         matrix, axis = expr.args[0], int(np.ravel(expr.axis)[0])
         entries = [
             self.at(matrix, indices.along(lane, rows)) for lane in indices.lanes(matrix.shape, 1 - axis)
@@ -139,7 +149,7 @@ class Reader:
             return RowFunction(Score({Product(data, theta): ONE}))
         raise NoRule(
             f"{variable.name()} is an unknown for each row",
-            "a per-row variable is eliminated only if it is set equal to, or pressed against, its own row",
+            "write what it stands for in its place, such as huber or pos of the row's score",
         )
 
     def _picked(self, expr: Any, index: Index, moving: list[int]) -> RowFunction:

@@ -21,6 +21,7 @@ from cvx_sa.compiler.indices import STACKING
 from cvx_sa.compiler.trees import EXPECTATION, NOISY, Trees, kind, operands, with_operands
 
 LOOP = 16  # this many scalars of one form are stacked
+LONG_SUM = 32
 LONG_CONE = 1000  # a second-order cone of this size is read as a norm over rows
 
 
@@ -72,16 +73,26 @@ def respell(problem: Any, trees: Trees) -> Respelled:
             found.loops[found.constraints[-1].id] = members
     stacked = {member.id for members in found.loops.values() for member in members}
     for constraint in constraints:
-        if isinstance(constraint, SOC) and constraint.args[0].size == 1 and _is_long(constraint):
-            found.constraints.append(cp.norm(constraint.args[1].flatten("F"), 2) <= constraint.args[0])
+        left, *right = constraint.args
+        if isinstance(constraint, SOC) and left.size == 1 and right[0].size >= LONG_CONE:
+            found.constraints.append(cp.norm(right[0].flatten("F"), 2) <= left)
             found.cones[found.constraints[-1].id] = constraint
-        elif constraint.id not in stacked:
+        elif constraint.id in stacked:
+            continue
+        elif type(constraint) is Inequality and _is_risk_bound(left, right[0]):
+            # Where it binds, the sum is 1, so the two have the same dual.
+            shares = cp.exp(rewritten(left.args[0]) - right[0])
+            found.constraints.append(Inequality(cp.sum(shares), cp.Constant(1.0), constraint.id))
+        else:
             found.constraints.append(rewritten(constraint))
     return found
 
 
-def _is_long(cone: Any) -> bool:
-    return bool(cone.args[1].size >= LONG_CONE)
+def _is_risk_bound(left: Any, right: Any) -> bool:
+    """log_sum_exp(f) <= c over rows, where exp(f) may be a loss although f is not affine."""
+    if kind(left) != "log_sum_exp" or left.shape or right.shape or not right.is_constant():
+        return False
+    return bool(left.args[0].size >= LONG_SUM and not left.args[0].is_affine())
 
 
 def _loops(members: Sequence[Any], scalars: Sequence[Any]) -> tuple[list[tuple[list[Any], Any]], list[Any]]:

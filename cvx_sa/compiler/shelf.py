@@ -20,6 +20,7 @@ from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.tables import require_finite, stored_rows
 from cvx_sa.rows.threads import workers
 
+WIDE = 2500  # with this many columns, a sparse matrix is best left by columns
 COMPARED_AT_ONCE = 2**16  # entries
 
 Table = int | Draws  # the number of stored rows, or a stream
@@ -129,7 +130,11 @@ class Shelf:
                 return float(entries[0])
         if isinstance(rows, Draws):
             raise ValueError("Inside an expectation, only the stream's fields may differ from row to row.")
-        if sp.issparse(array) and not isinstance(constant, Data):
+        if (
+            sp.issparse(array)
+            and not isinstance(constant, Data)
+            and (array.shape[1] < WIDE or array.format == "coo")
+        ):
             array = array.tocsr()  # CVXPY's own copy is by columns, which makes every pass slow
         if rows != range(array.shape[0]):
             key, name = numpy_key(rows), f"the rows selected from {name}"

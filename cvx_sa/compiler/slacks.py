@@ -122,7 +122,7 @@ class Finder:
                     uses |= own
         side = 1 if uses <= {1, EVEN} else -1 if uses == {-1} else 0
         bounds = [constraint for constraint, own in rowwise if own == {-side}]
-        if not bounds:
+        if not bounds or not (uses or ignored is not None):
             return None
         if EVEN in uses and not any(self._is_floor(bound, variable) for bound in bounds):
             if uses != {EVEN} or len(bounds) < len(rowwise) or ignored is not None:
@@ -149,6 +149,8 @@ def _direction(node: Any, place: int) -> int:
         return (1, 0, -1)[place]
     if _mixes(node, place) or not hasattr(node, "is_incr"):
         return 0
+    if kind(node) == "Power" and node.p_used > 1 and not node.args[0].is_nonneg():
+        return 0  # its domain would be one more bound
     return 1 if node.is_incr(place) else -1 if node.is_decr(place) else 0
 
 

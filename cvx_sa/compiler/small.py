@@ -9,7 +9,7 @@ import numpy as np
 
 from cvx_sa.arrays import Array, Matrix
 from cvx_sa.compiler.affine import Affine
-from cvx_sa.compiler.errors import NoRule
+from cvx_sa.compiler.errors import NOT_FINITE, NoRule
 from cvx_sa.ipm.program import Cones, Duals, Program
 
 DENSE_ENTRIES = 20_000  # a matrix up to this size is dense
@@ -146,9 +146,7 @@ class Assembly:
             or not (lower < np.inf).all()
             or not (upper > -np.inf).all()
         ):
-            raise ValueError(
-                "Problem data contains NaN or Inf, in the constants or Parameters outside the sums over rows."
-            )
+            raise ValueError(NOT_FINITE)
         P = _matrix(Affine(i, j, values, np.zeros(n)), n)
         l1, kink = (np.concatenate([each, np.zeros(n - len(each))]) for each in (l1, kink))
         q, constant = objective.dense(n)[0], float(objective.constant[0])

@@ -10,7 +10,7 @@ from cvxpy.constraints import ExpCone
 from cvx_sa.compiler import compositions as compose
 from cvx_sa.compiler.affine import Affine
 from cvx_sa.compiler.errors import Keep, NoRule
-from cvx_sa.compiler.functions import OFFSET, Mark, Product, RowFunction, Score
+from cvx_sa.compiler.functions import OFFSET, Mark, Product, RowFunction, Score, has_domain
 from cvx_sa.compiler.indices import Index
 from cvx_sa.compiler.polynomial import ONE
 from cvx_sa.compiler.slacks import Slack, excess_of, trends
@@ -56,6 +56,12 @@ class Substitution:
                 for limit in [self._solved(each, partner.variable, partner.side, index) for each in own]:
                     with self._binding(partner.variable, index, limit):
                         bounds.append(self._solved(equality, variable, 0, index))
+            is_whole = all(
+                isinstance(entry, int) or entry == range(n)
+                for entry, n in zip(index, variable.shape, strict=True)
+            )
+            if not is_whole and any(has_domain(each.loss) for bound in bounds for each in bound.summands):
+                raise NoRule()  # the other rows' domains would be lost
             return compose.minimum(bounds) if slack.side < 0 else compose.maximum(bounds)
         except NoRule:
             raise Keep(variable.id) from None

@@ -53,6 +53,16 @@ class Reductions:
         """Adds weight·sum(expr)."""
         self._add(self.read(expr, None), weight, total)
 
+    def add_few(self, expr: Any, weight: float, total: Total) -> None:
+        """The same for few rows, if a loss may have no minimiser, which only the row algorithm can tell."""
+        if isinstance(expr, MulExpression) and not isinstance(expr, multiply) and expr.size == 1:
+            rows = self._inner_product(expr, 0, least=1)
+        else:
+            rows = self.read(expr, None, least=1) if expr.size > 1 else [(1, self.reader.single(expr))]
+        if not any(getattr(each.loss, "asymptotic", False) for _, f in rows for each in f.summands):
+            raise NoRule()
+        self._add(rows, weight, total)
+
     def add_expectation(self, atom: Any, weight: float, total: Total) -> None:
         draws, rowwise = Draws(atom.stream, atom.stream.rows), atom.args[0]
         try:
@@ -107,7 +117,7 @@ class Reductions:
         if self.walk.plain_sums_only:
             raise NoRule()
         for count, function in rows:
-            pieces = function.pieces("a constraint on each row")
+            pieces = function.pieces("a constraint or a maximum over rows")
             domain = RowFunction.sum(RowFunction.of(Nonpositive(), piece) for piece in pieces)
             close(Total(sums=[Sum(count, domain)]), self.walk)
 
@@ -122,15 +132,17 @@ class Reductions:
         )
         return sum(widths.values()), sum(filled) if widths else np.inf
 
-    def read(self, expr: Any, lane: Lane | None) -> Rowwise:
+    def read(self, expr: Any, lane: Lane | None, least: int = 0) -> Rowwise:
         """One lane of an expression, or all of it."""
         while lane is None and isinstance(expr, reshape):
             expr = expr.args[0]
         chosen = [lane] if lane else list(lanes(expr.shape))
-        return self._segments(partial(self.reader.at, expr), chosen, expr.shape[chosen[0].index(None)])
+        return self._segments(partial(self.reader.at, expr), chosen, expr.shape[chosen[0].index(None)], least)
 
-    def _inner_product(self, expr: Any, entry: int) -> Rowwise:
+    def _inner_product(self, expr: Any, entry: int, least: int = 0) -> Rowwise:
         left, right = expr.args
+        if not (0 < left.ndim <= 2 and 0 < right.ndim <= 2):
+            raise NoRule()
         index = tuple(map(int, np.unravel_index(entry, expr.shape, order="F"))) if expr.shape else ()
         index = index or (0,) * (left.ndim + right.ndim - 2)
         sides = [(left, (*index[: left.ndim - 1], None)), (right, (None, *index[left.ndim - 1 :]))]
@@ -140,11 +152,13 @@ class Reductions:
             function = self.reader.at(other, along(other_lane, index[0]))
             return function * self.reader.coefficient(factor, along(factor_lane, index[0]))
 
-        return self._segments(read, [(None,)], left.shape[-1])
+        return self._segments(read, [(None,)], left.shape[-1], least)
 
-    def _segments(self, read: Callable[[Index], RowFunction], chosen: list[Lane], count: int) -> Rowwise:
+    def _segments(
+        self, read: Callable[[Index], RowFunction], chosen: list[Lane], count: int, least: int
+    ) -> Rowwise:
         found = [each[1:] for lane in chosen for each in self.reader.segments(read, lane, count)]
-        if max(count for count, _ in found) < self.walk.few_rows:
+        if max(count for count, _ in found) < (least or self.walk.few_rows):
             raise NoRule()
         return found
 

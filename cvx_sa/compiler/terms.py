@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cvx_sa.compiler.affine import Affine
+from cvx_sa.compiler.errors import NOT_FINITE
 from cvx_sa.compiler.functions import Mark, Product, RowFunction, Score, Shared, Summand
 from cvx_sa.compiler.polynomial import ONE, ZERO, Polynomial, side_by_side
 from cvx_sa.compiler.shelf import Shelf, Table
@@ -57,9 +58,7 @@ class Draft:
     def term(self, rows: Any, size: int) -> Term:
         coefficients, shift = self.theta.sparse(size), self.theta.constant
         if not (np.isfinite(self.theta.values).all() and np.isfinite(shift).all()):
-            raise ValueError(
-                "Problem data contains NaN or Inf, in a constant or Parameter of a sum over rows."
-            )
+            raise ValueError(NOT_FINITE)
         own = self.offset, self.weight, self.tilt, self.scores, self.bound, self.root
         return Term(self.loss, rows, self.parts, coefficients, shift, *own)
 

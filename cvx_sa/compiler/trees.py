@@ -18,7 +18,7 @@ from cvx_sa.modeling.expectation import Expectation
 from cvx_sa.modeling.noisy import Noisy
 from cvx_sa.modeling.stream import OUTSIDE, StreamField
 
-VARIABLE, PARAMETER, DATA, FIELD, EXPECTATION, NOISY, COMPLEX = (1 << bit for bit in range(7))
+VARIABLE, PARAMETER, DATA, FIELD, EXPECTATION, NOISY, COMPLEX, MATRIX = (1 << bit for bit in range(8))
 UNKNOWN = VARIABLE | EXPECTATION | NOISY
 CHANGING = PARAMETER | DATA
 KINDS = {
@@ -141,9 +141,8 @@ class Trees:
                 kinds, longest, tall = kinds | below.kinds, max(longest, below.longest), max(tall, below.tall)
             if isinstance(node, Leaf):
                 kinds |= COMPLEX if node.is_complex() else 0
-                tall = (
-                    longest if len(shape) == 2 and not kinds & VARIABLE and longest >= 4 * min(shape) else 0
-                )
+                if len(shape) == 2 and not kinds & VARIABLE:
+                    kinds, tall = kinds | MATRIX, longest if longest >= 4 * min(shape) else 0
             elif not operands(node):
                 kinds |= VARIABLE | PARAMETER
             elif not kinds & UNKNOWN and node.parameters():  # such as an exponent, which is no operand

@@ -5,6 +5,7 @@ The monotonicity rules of DCP make that valid wherever it stands.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cvxpy as cp
@@ -17,14 +18,14 @@ from cvx_sa.compiler.closing import close
 from cvx_sa.compiler.errors import Keep, NoRule
 from cvx_sa.compiler.found import Found, Total
 from cvx_sa.compiler.general import StandIn
-from cvx_sa.compiler.misses import Misses
+from cvx_sa.compiler.misses import BYTES_PER_ENTRY, Misses, require_room
 from cvx_sa.compiler.reader import Reader
 from cvx_sa.compiler.shelf import Shelf
 from cvx_sa.compiler.slacks import Slack
 from cvx_sa.compiler.small import ZERO, Block, Small, undone_on_failure
 from cvx_sa.compiler.substitution import Substitution
 from cvx_sa.compiler.sums import FEW_ROWS, Reductions
-from cvx_sa.compiler.trees import EXPECTATION, NOISY, operands, with_operands
+from cvx_sa.compiler.trees import EXPECTATION, MATRIX, NOISY, operands, with_operands
 from cvx_sa.modeling.expectation import Expectation
 from cvx_sa.modeling.noisy import Noisy
 
@@ -36,11 +37,12 @@ class Walk:
         self.shelf, self.trees, self.threads = shelf, shelf.trees, threads
         self.plain_sums_only = plain_sums_only
         self.few_rows = 2 if plain_sums_only else FEW_ROWS
-        self.small, self.found, self.misses, self.objective = Small(), Found(), Misses(self.trees), Total()
+        self.small, self.found, self.misses, self.objective = Small(), Found(), Misses(), Total()
         self.slacks, self.reader = Substitution(self, slacks), Reader(self)
         self.reductions = Reductions(self)
 
     def declare(self, variable: Any) -> Affine:
+        require_room(BYTES_PER_ENTRY * variable.size, f"{variable.name()} has {variable.size:,} unknowns.")
         return self._remembered(variable, lambda _: self.small.unknowns(variable.size))
 
     def minimise(self, expr: Any, sign: float) -> None:
@@ -89,13 +91,13 @@ class Walk:
             return self.slacks.sense(expr) or 1.0
         return 1.0 if expr.is_convex() else -1.0
 
-    def attempt(self, rule: Callable[[], Any], node: Any, rows: int, *totals: Total) -> bool:
+    def attempt(self, rule: Callable[[], Any], rows: int, *totals: Total) -> bool:
         """Whether the rule applied. If not, it leaves nothing behind but its reason."""
         try:
             with undone_on_failure(self.small, self.found, *totals):
                 rule()
         except NoRule as failure:
-            self.misses.note(node, rows, failure)
+            self.misses.note(rows, failure)
             return False
         return True
 
@@ -109,7 +111,7 @@ class Walk:
             if len(found.constraints) > general and len(found.drafts) + len(found.remainders) == rowwise:
                 raise NoRule()
 
-        return self.attempt(checked, None, 0, self.objective)
+        return self.attempt(checked, 0, self.objective)
 
     def for_cvxpy(self, node: Any) -> Any:
         """The tree with stand-ins for its reductions over rows."""
@@ -120,7 +122,7 @@ class Walk:
         if self.trees.is_constant(node):
             self.trees.require_stored(node)
             return node
-        self.misses.note_general(node)
+        self.misses.admit(node, max(getattr(node, "shape", ()), default=1))
         own = self.affine(node) if isinstance(node, Expectation) else self._reduction(node)
         if own is None:
             return with_operands(node, [self.for_cvxpy(arg) for arg in operands(node)])
@@ -132,12 +134,22 @@ class Walk:
                 self.reductions.add(expr, entry, share, total)
 
         if length := self.reductions.length(expr):
-            return self.attempt(each_entry, expr, length, total)
-        if isinstance(weight, float) and max(expr.shape, default=1) >= self.few_rows:
-            return self.attempt(
-                lambda: self.reductions.add_entries(expr, weight, total), expr, expr.size, total
-            )
-        return False
+            if self.attempt(each_entry, length, total):
+                return True
+            self._admit_data(next(arg for arg in expr.args if not self.trees.is_constant(arg)), length)
+            return False
+        if not isinstance(weight, float):
+            return False
+        if max(expr.shape, default=1) >= self.few_rows:
+            return self.attempt(partial(self.reductions.add_entries, expr, weight, total), expr.size, total)
+        may_run_off = total is self.objective and expr.size and self.trees.holds(expr, MATRIX)
+        return bool(may_run_off) and self.attempt(
+            partial(self.reductions.add_few, expr, weight, total), 0, total
+        )
+
+    def _admit_data(self, expr: Any, rows: int) -> None:
+        if 2 * self.trees.tall(expr) >= rows:  # rows of data, and not just many unknowns
+            self.misses.admit(expr, rows)
 
     def _remembered(self, expr: Any, rule: Callable[[Any], Affine]) -> Affine:
         if id(expr) not in self.found.affines:
@@ -170,13 +182,14 @@ class Walk:
                 entries.append(close(total, self) * sense)
 
         length = self.reductions.length(expr)
-        return Affine.stack(entries) if length and self.attempt(each_entry, expr, length) else None
+        return Affine.stack(entries) if length and self.attempt(each_entry, length) else None
 
     def _atom(self, expr: Any) -> Affine:
         if isinstance(expr, StandIn):
             return expr.unknowns
         if isinstance(expr, cp.Variable):  # a slack, where no rule for rows reads it
             raise Keep(expr.id)
+        self._admit_data(expr, max(expr.shape, default=1))
         if (own := exact.apply(expr, self)) is not None:
             return own
         bound, tree = StandIn(expr, self.small.unknowns(expr.size)), self.for_cvxpy(expr)
