@@ -63,6 +63,17 @@ def test_dask_labels_and_weights_mix_with_numpy_features(exact):
     assert weighted_fit(X, data(y), data(weights)).solve(solver=SA_IPM) == pytest.approx(exact, rel=1e-7)
 
 
+def test_the_sample_that_leaves_dask_grows_slower_than_the_rows():
+    def largest_sample(count):
+        y = data(da.random.default_rng(0).standard_normal(count, chunks=count // 2))
+        problem = cp.Problem(cp.Minimize(cp.mean(cp.huber(cp.Variable() - y))))
+        problem.solve(solver=SA_IPM)
+        sizes = [record.sample_size for record in problem.solver_stats.extra_stats.history]
+        return max(size for size in sizes if size < count)
+
+    assert largest_sample(800_000) < 2.1 * largest_sample(200_000)
+
+
 def test_boolean_and_read_only_arrays():
     indicators = X > 0
     indicators.flags.writeable = False
