@@ -27,17 +27,14 @@ class Descent:
         self._damping = 0.0
         self._penalties = Prices()
         self._steps = self._rays = self._backtracks = self._live_steps = self._idle = 0
-        self._least = np.inf
+        self._least = self._restored_at = np.inf
 
     def propose(self, centre: Centre, gap: float | None) -> Proposal:
         """A step whose subproblem is solved to this gap, or else the proof that the stage has no solution."""
         for _ in range(MAX_ATTEMPTS):
             centre = self.estimator.with_live_rows(centre)
-            proposal = self._solve(centre, gap)
+            proposal = self._solve_or_restore(centre, gap)
             status = proposal.step.status
-            if status in (Status.INFEASIBLE, Status.FAILED) and centre.excesses:
-                proposal = self._restore(centre, gap)
-                status = proposal.step.status
             if status not in (Status.UNBOUNDED, Status.FAILED):
                 break
             if self._stop_approaching(steepness=1.0):
@@ -144,13 +141,18 @@ class Descent:
         sound = step.status == Status.OPTIMAL and not guessed
         return Proposal(centre, dict(centre.live), step, multipliers, decrease, sound)
 
-    def _restore(self, centre: Centre, gap: float | None) -> Proposal:
-        """Constraints that can only just be met are eased within the tolerance; others are approached."""
-        worst = max(excess / centre.scales[bound] for bound, excess in centre.excesses.items())
-        if worst < self.tol:
-            eased = self._solve(centre, gap, slack=max(worst, self.tol / 2))
-            if eased.step.status not in (Status.INFEASIBLE, Status.FAILED):
-                return eased
+    def _solve_or_restore(self, centre: Centre, gap: float | None) -> Proposal:
+        """Constraints that can only just be met are eased within the tolerance; others are approached.
+
+        A restoration lasts until it has halved the violation, so it cannot take turns with steps that undo it.
+        """
+        worst = max((excess / centre.scales[bound] for bound, excess in centre.excesses.items()), default=0.0)
+        if self.last is None or not self.last.restoring or worst < max(self._restored_at, self.tol):
+            for slack in [0.0, max(worst, self.tol / 2)] if worst < self.tol else [0.0]:
+                proposal = self._solve(centre, gap, slack=slack)
+                if not centre.excesses or proposal.step.status not in (Status.INFEASIBLE, Status.FAILED):
+                    return proposal
+            self._restored_at = min(self._restored_at, worst) / 2
         return self._solve(centre, max(1e-8 * worst, 1e-3 * self.tol), restoring=True)
 
     def _restoration_prices(self, centre: Centre) -> dict[int, float]:

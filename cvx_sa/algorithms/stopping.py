@@ -7,6 +7,7 @@ from cvx_sa.algorithms.estimator import Estimator
 from cvx_sa.algorithms.proposal import Proposal
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35% too large
+ZERO = 1e-14  # of the objective's magnitude at the start
 SMALL_STRAIN = 0.2
 CHEAP_PASS = 300_000  # entries; below this a confirming step costs next to nothing
 
@@ -18,7 +19,7 @@ class Judge:
         self.estimator, self.tol = estimator, tol
         self.proof: Proposal | None = None  # the latest sound proposal, whose duals are returned
         self._before: Proposal | None = None
-        self._scale = 0.0  # the objective's magnitude at the start
+        self.scale = 0.0  # the objective's magnitude at the start
         self._lower = -np.inf  # a true bound on the optimum
 
     def hear(self, proposal: Proposal) -> None:
@@ -32,7 +33,7 @@ class Judge:
         self.proof, self._before, self._lower = None, None, -np.inf
 
     def note_scale(self, centre: Centre) -> None:
-        self._scale = self._scale or centre.magnitude
+        self.scale = self.scale or centre.magnitude
 
     def is_solved(self, centre: Centre) -> bool:
         return (
@@ -43,7 +44,7 @@ class Judge:
 
     def is_close(self, centre: Centre) -> bool:
         """Whether little is left to gain, even if that is much for an objective that is falling to zero."""
-        return self.estimate(centre) <= max(self.tolerance(centre), (self.tol or 1e-12) * self._scale)
+        return self.estimate(centre) <= max(self.tolerance(centre), (self.tol or 1e-12) * self.scale)
 
     def is_nearly_solved(self, centre: Centre) -> bool:
         allowed = 1e-5 * centre.size + 1e3 * self.rounding(centre)
@@ -56,8 +57,8 @@ class Judge:
     def tolerance(self, centre: Centre) -> float:
         """An optimum of zero has no size of its own, so there it is the rounding error at the problem's scale."""
         noise = 1e3 * self.rounding(centre)
-        if self.tol and abs(centre.objective) <= max(noise, 1e-24 * self._scale):
-            return max(noise, 1e-14 * self._scale)
+        if self.tol and abs(centre.objective) <= max(noise, 1e-24 * self.scale):
+            return max(noise, ZERO * self.scale)
         return self.tol * centre.size
 
     def rounding(self, centre: Centre) -> float:
@@ -94,7 +95,7 @@ class Judge:
         proof, before = self.proof, self._before
         if proof is None or self.strained(centre):
             return False
-        if not self.wants_confirmation:
+        if not self.wants_confirmation or centre.magnitude <= ZERO * self.scale:
             return True
         tolerance = max(self.tolerance(centre), self.rounding(centre))
         if before is None or SAFETY * before.decrease > tolerance:

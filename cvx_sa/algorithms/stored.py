@@ -102,7 +102,7 @@ class Search:
         estimator, descent = self.estimator, Descent(self.estimator, 1e-6)
         for _ in range(MAX_SAMPLE_STEPS):
             centre = descent.sharpened(centre)
-            self.x, noise = centre.x, estimator.stage.noise * centre.magnitude
+            self.x, noise = centre.x, estimator.stage.noise * max(centre.magnitude, 1e-6 * self.judge.scale)
             proposal = descent.propose(centre, 0.01 * noise or None)
             self._record(centre, proposal, np.inf)
             if proposal.decrease == np.inf or (proposal.restoring and proposal.decrease < 1e-3):
