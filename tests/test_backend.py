@@ -160,7 +160,9 @@ def kinks_on_one_coordinate():
     x, target = cp.Variable(4), np.array([1.0, -2, 3, 0.5])
     penalties = cp.norm1(x - target) + 0.7 * cp.norm1(cp.multiply([0, 1, 2, 3], x) + 1) + cp.norm1(cp.diff(x))
     form = cp.quad_form(2 * x[::-1] - 1, np.eye(4) + 0.1)
-    return cp.Problem(cp.Minimize(penalties + form / 9), [x <= 0.4, 2 * x <= 0.6, x[0] >= x[1] + 1])
+    return cp.Problem(
+        cp.Minimize(penalties + form / 9 + cp.cvar(x, 0.6)), [x <= 0.4, 2 * x <= 0.6, x[0] >= x[1] + 1]
+    )
 
 
 def matrix_products():

@@ -109,6 +109,8 @@ def lagrangian_bound(problem):
     sign = -1 if isinstance(problem.objective, cp.Maximize) else 1
     prices = sum(cp.sum(cp.multiply(each.dual_value, each.expr)) for each in problem.constraints)
     box = [cp.abs(variable - variable.value) <= 0.1 for variable in problem.variables()]
+    for variable in problem.variables():
+        variable.value = None  # CVXPY 1.9 cannot reduce a cvar whose argument has a value
     relaxed = cp.Problem(cp.Minimize(sign * problem.objective.expr + prices), box)
     return sign * relaxed.solve(solver=cp.CLARABEL, ignore_dpp=True)
 

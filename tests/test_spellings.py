@@ -22,7 +22,7 @@ def duals(problem):
     return [np.shape(value) for value in values], np.concatenate([np.zeros(0), *map(np.ravel, values)])
 
 
-def assert_solves_as_clarabel(problem, unique_duals=True):
+def assert_solves_as_clarabel(problem):
     value = problem.solve(solver=SA_IPM)
     assert problem.status == cp.OPTIMAL
     assert value == pytest.approx(problem.objective.value, rel=1e-7, abs=1e-12)
@@ -33,11 +33,12 @@ def assert_solves_as_clarabel(problem, unique_duals=True):
         else:
             assert np.max(constraint.violation()) <= 1e-7 * max(1, np.abs(constraint.args[0].value).max())
     shapes, ours = duals(problem)
+    for variable in problem.variables():
+        variable.value = None  # CVXPY 1.9 cannot reduce a cvar whose argument has a value
     assert value == pytest.approx(problem.solve(**EXACT), rel=1e-6, abs=1e-10)
     assert shapes == duals(problem)[0]
-    if unique_duals:
-        theirs = duals(problem)[1]
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3 * np.abs(theirs).max(initial=0) + 1e-8)
+    theirs = duals(problem)[1]
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3 * np.abs(theirs).max(initial=0) + 1e-8)
 
 
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")

@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import Any
 
 import cvxpy as cp
-import numpy as np
 from cvxpy.constraints import FiniteSet
 from cvxpy.problems.problem_form import make_problem_form
 from cvxpy.reductions.chain import Chain
@@ -13,8 +12,6 @@ from cvxpy.reductions.cvx_attr2constr import CvxAttr2Constr
 from cvxpy.reductions.dgp2dcp.dgp2dcp import Dgp2Dcp
 from cvxpy.reductions.eval_params import EvalParams
 
-from cvx_sa.arrays import Array
-from cvx_sa.compiler.affine import Affine
 from cvx_sa.compiler.compiled import Compiled, Lowering
 from cvx_sa.compiler.constraints import constrain, declare, read_slacks
 from cvx_sa.compiler.errors import Keep
@@ -23,6 +20,7 @@ from cvx_sa.compiler.respell import respell
 from cvx_sa.compiler.shelf import Shelf, Table
 from cvx_sa.compiler.slacks import Finder
 from cvx_sa.compiler.small import Assembly
+from cvx_sa.compiler.start import start
 from cvx_sa.compiler.sums import FEW_ROWS
 from cvx_sa.compiler.terms import Draft
 from cvx_sa.compiler.trees import COMPLEX, EXPECTATION, NOISY, Trees, operands
@@ -131,9 +129,9 @@ class Compiler:
         noisy = (
             NoisyTerm(a.flat_gradient, a.flat_value, u.sparse(size), u.constant, w) for a, u, w in found.noisy
         )
-        start = _start(own if warm_start else [], small.scales, size)
+        guess = start(own if warm_start else [], small.scales, found.drafts, size)
         return Compiled(
-            model=Model(assembly.program, tuple(map(term, found.drafts)), tuple(noisy), start),
+            model=Model(assembly.program, tuple(map(term, found.drafts)), tuple(noisy), guess),
             sign=self._sign,
             is_tight=is_tight and size == declared,
             misses=list(walk.misses.found.values()),
@@ -158,16 +156,3 @@ class Compiler:
         for remainder in found.remainders:
             wanted[remainder.table].update(*(keys(share.column()) for share in remainder.marks.values()))
         return {table: self._shelf.table(table, own) for table, own in wanted.items()}
-
-
-def _start(variables: list[tuple[Any, Affine]], scales: list[Affine], size: int) -> Array | None:
-    given = [(variable.value, unknowns) for variable, unknowns in variables if variable.value is not None]
-    if not (given or scales):
-        return None
-    x = np.zeros(size)
-    for value, unknowns in given:
-        x[unknowns.columns] = np.nan_to_num(np.ravel(value, order="F"), posinf=0, neginf=0)
-    for scale in scales:
-        if scale(x)[0] <= 0:
-            x[scale.columns] = (1 - scale.constant[0]) / scale.values
-    return x

@@ -125,6 +125,10 @@ def apply(expr: Any, walk: "Walk") -> Affine | None:
         return small.above([walk.signed(args[0], sign) for sign in signs], 1) * (
             -1.0 if name == "min" else 1.0
         )
+    if name == "sum_largest" and expr.size == 1 and expr.k < args[0].size:
+        threshold, entries = small.unknowns(), walk.affine(args[0])
+        excess = small.above([entries - threshold.spread(entries.size), Affine.fixed(0.0)], entries.size)
+        return threshold * float(expr.k) + excess.total()
     if name == "Pnorm" and expr.p == 2 and expr.size == 1:
         return small.norm(walk.affine(args[0]))
     return None
