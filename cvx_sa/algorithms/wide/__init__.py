@@ -63,7 +63,11 @@ def solve_wide(model: Model, options: Options, previous: Result | None = None) -
 def _second_try(model: Model, options: Options, first: Result) -> Result:
     """On what is left of the budgets."""
     spent = first.report
-    used = {"time_limit": spent.history[-1].seconds, "max_passes": spent.passes, "max_samples": spent.samples}
+    used = {
+        "time_limit": spent.history[-1].seconds if spent.history else 0,
+        "max_passes": spent.passes,
+        "max_samples": spent.samples,
+    }
     limits = {name: getattr(options, name) for name in used}
     left: dict[str, Any] = {
         name: max(limit - used[name], 0) for name, limit in limits.items() if limit is not None

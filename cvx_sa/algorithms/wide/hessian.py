@@ -69,7 +69,8 @@ class Hessian:
             ):
                 return solution
             self.patience = price
-        self._descend(solution, residual, self._factor(free), inverse, target, 50)
+        if self._spend():
+            self._descend(solution, residual, self._factor(free), inverse, target, 50)
         return solution
 
     def _descend(

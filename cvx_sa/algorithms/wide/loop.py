@@ -10,7 +10,9 @@ from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.arrays import Array
 
 MOST_STEPS = 1000
+MARGIN = 10  # the multipliers approach a constraint from outside, so it is held to less than the tolerance
 PATIENCE = 25
+EASY = 2  # steps in a round of the multipliers
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Measured:
 
     @property
     def error(self) -> float:
-        return max(self.gap / self.scale if self.gap else 0.0, self.violation)
+        return max(self.gap / self.scale if self.gap else 0.0, MARGIN * self.violation)
 
 
 @dataclass
@@ -55,12 +57,17 @@ class Progress:
     idle_steps: int = 0
     idle_rounds: int = 0
     steps: int = 0
+    round_steps: int = 0
 
     def new_round(self) -> None:
-        self.merit, self.idle_rounds = np.inf, self.idle_rounds + 1
+        self.round_steps, self.merit, self.idle_rounds = 0, np.inf, self.idle_rounds + 1
 
     def has_stalled(self, now: Measured) -> bool:
-        self.steps, self.idle_steps = self.steps + 1, self.idle_steps + 1
+        self.steps, self.round_steps, self.idle_steps = (
+            self.steps + 1,
+            self.round_steps + 1,
+            self.idle_steps + 1,
+        )
         if now.error < self.error / 2:
             self.error, self.idle_steps, self.idle_rounds = now.error, 0, 0
         if now.point.merit < self.merit - 1e-12 * now.point.size:
@@ -78,38 +85,42 @@ def measure(objective: Objective, point: Point) -> Measured:
     )
 
 
-def minimise(objective: Objective, point: Point, tol: float, monitor: Monitor, budget: Budget) -> Measured:
-    """The best point found, or one that has fled towards infinity."""
+def minimise(objective: Objective, point: Point, tol: float, budget: Budget) -> tuple[Measured, Measured]:
+    """The best point, and the last."""
     newton, now = Newton(objective, budget.spend), measure(objective, point)
     best, progress = now, Progress()
     while now.error > tol and not progress.has_stalled(now) and budget.spend():
         if _settled(objective, now, tol):
             for k, each in objective.kinked:
-                each.recentre(now.point.scores[k])
+                each.recentre(now.point.scores[k], progress.round_steps <= EASY)
+            objective.stiffen(now.point)
             now = measure(objective, objective.at(now.point.x, now.point.scores))
             progress.new_round()
         now = measure(objective, newton.step(now.point, now.residual, _forcing(objective, now, tol)))
         if now.error <= tol:  # until now the scores were only updated, not computed
             now = measure(objective, objective.at(now.point.x))
-        monitor.record(now.point.value, now.gap, now.violation, newton.damping, budget.rows)
+        budget.monitor.record(now.point.value, now.gap, now.violation, newton.damping, budget.rows)
+        best = better(now, best, tol)
         if objective.has_fled(now.point):
-            return now
-        best = min(now, best, key=lambda each: _rank(each, tol))
-    return best
+            break
+    return best, now
 
 
-def _rank(measured: Measured, tol: float) -> tuple[bool, float, float]:
-    value = measured.point.value + 1e-12 * measured.gap  # where values tie in rounding, the gap decides
-    return measured.error > tol, max(measured.violation, tol), value
+def better(first: Measured, second: Measured, tol: float) -> Measured:
+    def rank(each: Measured) -> tuple[bool, float, float]:
+        value = each.point.value + 1e-6 * each.gap  # where values tie in rounding, the gap decides
+        return not each.error <= tol, max(each.violation, tol), np.nan_to_num(value, nan=np.inf)
+
+    return min(first, second, key=rank)
 
 
 def _settled(objective: Objective, now: Measured, tol: float) -> bool:
     """Whether the kinks' smoothing, more than the minimisation, is what keeps the gap open."""
-    if now.slack <= tol * now.scale / 2 and now.violation <= tol:
+    if now.slack <= tol * now.scale / 2 and MARGIN * now.violation <= tol:
         return False
     motion = sum(each.motion(now.point.scores[k]) for k, each in objective.kinked)
     return bool(
-        np.sum(now.residual**2 / objective.metric) <= 0.1 * motion or now.descent <= tol * now.scale / 4
+        np.sum(now.residual**2 / objective.metric) <= 0.3 * motion or now.descent <= tol * now.scale / 4
     )
 
 

@@ -10,6 +10,7 @@ from cvx_sa.arrays import Array
 
 FIRST_DAMPING, LEAST_DAMPING = 1e-3, 1e-14  # of the metric
 FACES = 8
+OVERSHOOT = 0.05  # of the first slope along a step, which its last may have upwards
 ROUNDING = 1e-14
 
 
@@ -23,6 +24,8 @@ class Newton:
     def step(self, point: Point, residual: Array, forcing: float) -> Point:
         """Aims to multiply the residual by `forcing`."""
         objective, small = self.objective, self.objective.small
+        if not residual.any() or not self._spend():  # this pass is for the Hessian's diagonal
+            return point
         working = self._working_set(point.x, residual)
         x, kink, slope = point.x[working], small.kink[working], residual[working]
         kinked = small.l1[working] > 0
@@ -35,13 +38,14 @@ class Newton:
         move = _minimise_in_box(hessian, slope, low - x, high - x, forcing, self._spend)
         self._patience = hessian.patience
         if not slope @ move < 0:
-            self.damping = max(100 * self.damping, 1e-6)
+            self.damping = max(30 * self.damping, 1e-6)
             return point
         end = point.x.copy()
         end[working] = np.where(move == low - x, low, np.where(move == high - x, high, x + move))
         moves = [design.times(move) for design in designs]
         point, length = self._search(point, objective.inside(end), moves, float(slope @ move))
-        self.damping = max(self.damping * (0.1 if length == 1 else 1 if length > 0.1 else 10), LEAST_DAMPING)
+        change = 0.2 if length == 1 else 0.3 if length > 0.3 else 1 if length > 0.03 else 3
+        self.damping = max(change * self.damping, LEAST_DAMPING)
         return point
 
     def _working_set(self, x: Array, residual: Array) -> Array:
@@ -67,7 +71,7 @@ class Newton:
             point = objective.at(x, [z + length * move for z, move in zip(start.scores, moves, strict=True)])
             changes = zip(point.readings, start.readings, moves, strict=True)
             slope = first + length * bend + sum(np.vdot(b.slopes - a.slopes, move) for b, a, move in changes)
-            if slope <= -first / 2 and point.merit <= start.merit + ROUNDING * start.size:
+            if slope <= -first * OVERSHOOT and point.merit <= start.merit + ROUNDING * start.size:
                 return point, length
             length *= np.clip(first / (first - slope), 0.1, 0.8) if 0 < slope < np.inf else 0.25
         return start, 0.0

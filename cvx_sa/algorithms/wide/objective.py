@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.wide.design import Design, Strip
-from cvx_sa.algorithms.wide.sums import KinkedSum, Reading, SmoothSum, Sum
+from cvx_sa.algorithms.wide.sums import FEW_ROWS, KinkedSum, Reading, SmoothSum, Sum
 from cvx_sa.algorithms.wide.table import Table
 from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
@@ -59,7 +59,7 @@ class Objective:
                 "its objective is not finite at zero; give the variables starting values"
             )
         self.calibrate(origin)
-        self._stiffen(origin)
+        self.stiffen(origin)
         self.origin = self.at(origin.x, origin.scores)
 
     def calibrate(self, point: Point) -> None:
@@ -155,18 +155,18 @@ class Objective:
         if isinstance(term.loss, SmoothLoss):
             return SmoothSum(design, offset, chunk)
         if isinstance(term.loss, Nonpositive):
-            return KinkedSum(
-                design, offset, 0.0, np.where(chunk.weight > 0, np.inf, 0.0), chunk.tilt, True, chunk.weight
-            )
+            return KinkedSum(design, offset, 0.0, np.inf, chunk.tilt, True, chunk.weight)
         low = 0.0 if isinstance(term.loss, Hinge) else chunk.weight
         return KinkedSum(design, offset, low, chunk.weight, chunk.tilt, False, chunk.weight)
 
-    def _stiffen(self, origin: Point) -> None:
-        """A constraint starts as stiff as the objective is along its normal."""
+    def stiffen(self, point: Point) -> None:
+        """A constraint is as stiff as the objective along its normal; stiffer if it is one of few."""
         for k, each in self.kinked:
-            unit = np.asarray(each.weight * each.typical_curvature(origin.scores[k]))
+            unit = np.asarray(each.weight * each.typical_curvature(point.scores[k]))
             if each.is_constraint:
-                unit = 1 / each.design.times(1 / self.metric, squared=True)
+                unit = (100 if each.offset.size <= FEW_ROWS else 1) / each.design.times(
+                    1 / self.metric, squared=True
+                )
             each.unit = np.where((unit > 0) & (unit < np.inf), unit, 1.0)
 
 

@@ -8,12 +8,13 @@ from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.stages import tables
 from cvx_sa.algorithms.stored import NO_MINIMISER
 from cvx_sa.algorithms.subproblem import nearest_feasible
-from cvx_sa.algorithms.wide.loop import Budget, Measured, measure, minimise
+from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minimise
 from cvx_sa.algorithms.wide.objective import Objective, Point, Tables
 from cvx_sa.algorithms.wide.sums import KinkedSum
 from cvx_sa.algorithms.wide.verdicts import is_ray, is_separated
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Duals, Status
+from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL, Options
 from cvx_sa.report import Report, Result, TermResult
@@ -39,16 +40,21 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
     guess = previous.x if previous and previous.status in (Status.OPTIMAL, Status.LIMIT) else model.start
     with workers(options.threads) as pool, np.errstate(all="ignore"):
         objective, budget = Objective(model, pool, memory.tables), Budget(monitor, rows)
-        found = minimise(objective, _start(objective, guess, memory), tol, monitor, budget)
-        x, fled = found.point.x, objective.has_fled(found.point)
-        if found.violation > max(tol, 1e-12) and model.small.violation(x) > max(tol, 1e-12):
-            step = nearest_feasible(model.small, objective.origin.x if fled else x, 1e-10)
+        found, last = minimise(objective, _start(objective, guess, memory), tol, budget)
+        fled = objective.has_fled(last.point)
+        if len(model.small.h) and (fled or last.violation > max(tol, 1e-12)):
+            step = nearest_feasible(model.small, objective.origin.x if fled else last.point.x, 1e-10)
             if step.status == Status.INFEASIBLE:
-                return _without_point(model, Status.INFEASIBLE, x, step.duals, monitor.report)
-            found = found if fled else measure(objective, objective.at(objective.inside(step.x)))
-        if fled and found.violation <= NEARLY and is_ray(objective, x):
-            ray = x / np.abs(x).max()
-            return _without_point(model, Status.UNBOUNDED, ray, _duals(objective, found), monitor.report)
+                return _without_point(model, Status.INFEASIBLE, step.x, step.duals, monitor.report)
+            found = better(measure(objective, objective.at(objective.inside(step.x))), found, max(tol, 1e-9))
+        # A ray proves nothing unless some point is feasible, which only the small part was checked for.
+        if (
+            fled
+            and Nonpositive() not in [term.loss for term in model.terms]
+            and is_ray(objective, last.point.x)
+        ):
+            ray = last.point.x / np.abs(last.point.x).max()
+            return _without_point(model, Status.UNBOUNDED, ray, _duals(objective, last), monitor.report)
         status, message = _status(objective, found, tol, budget.ended)
         report = replace(monitor.report, gap=found.gap, message=message)
         multipliers = {k: each.multipliers(found.point.scores[k]) for k, each in objective.kinked}
@@ -74,7 +80,7 @@ def _start(objective: Objective, guess: Array | None, memory: Memory) -> Point:
 def _status(objective: Objective, found: Measured, tol: float, out_of_budget: bool) -> tuple[Status, str]:
     if out_of_budget and found.error > tol:
         return Status.LIMIT, "A budget or the callback ended the solve."
-    if is_separated(objective, found.point, found.gradient):
+    if found.violation <= NEARLY and is_separated(objective, found.point, found.gradient):
         return Status.INACCURATE, NO_MINIMISER
     if found.error <= tol:
         return Status.OPTIMAL, ""

@@ -89,6 +89,7 @@ class KinkedSum:
     unit: Any = 1.0  # each row's first stiffness
     growth: float = 1.0
     last_motion: float = np.inf
+    widest: float = 0.0
 
     def multipliers(self, z: Array) -> Array:
         return np.clip(self.centre + self.growth * self.unit * z, self.low, self.high)
@@ -108,8 +109,12 @@ class KinkedSum:
         return Bend(self.design, self.growth * self.unit * ((self.low < u) & (u < self.high)))
 
     def typical_curvature(self, z: Array) -> float:
-        """A kink's change of slope, spread over the scores at the origin."""
-        return 0.0 if self.is_constraint else 1 / (np.abs(self.offset).mean() or 1.0)
+        """A kink's change of slope, spread over the offsets' size or else the scores', which may vanish."""
+        if self.is_constraint:
+            return 0.0
+        spread = np.abs(self.offset).mean() or np.abs(z).mean()
+        self.widest = max(self.widest, spread)
+        return 1 / (max(spread, 1e-3 * self.widest) or 1.0)
 
     def recession(self, move: Array) -> Array:
         return np.where(move == 0, 0.0, (np.where(move < 0, self.low, self.high) + self.tilt) * move)
@@ -118,10 +123,10 @@ class KinkedSum:
         """How far the multipliers are from their centre, in the objective's units."""
         return float(np.sum((self.multipliers(z) - self.centre) ** 2 / self.unit)) / self.growth
 
-    def recentre(self, z: Array) -> None:
-        """The step of the method of multipliers, which stiffens the kinks unless it is converging fast."""
+    def recentre(self, z: Array, was_easy: bool) -> None:
+        """The method of multipliers. It stiffens the kinks when that is needed and affordable."""
         motion, self.centre = self.motion(z), self.multipliers(z)
-        if motion > self.last_motion / 100:
+        if was_easy and motion > self.last_motion / 100:
             self.growth = min(3 * self.growth, STIFFEST)
         self.last_motion = motion
 
