@@ -85,15 +85,19 @@ class Chunk:
         """Row i is the gradient in θ of factors_i·z_i."""
         return self._assemble(np.atleast_2d(factors), None)[0]
 
-    def gram(self, curvature: Array | Curvature, weight: Array | float = 1.0) -> Array:
+    def gram(
+        self, curvature: Array | Curvature, weight: Array | float = 1.0, precision: Any = np.float64
+    ) -> Array:
         """Σ_i weight_i·J_iᵀ curvature_i J_i, where J_i is the Jacobian of row i's scores in θ."""
         if not isinstance(curvature, Curvature):
-            return _square(self.jacobian(np.sqrt(weight * curvature)))
-        total = curvature.sign * _square(self.jacobian(np.sqrt(weight) * curvature.vector))
+            return _square(self._assemble(np.sqrt(weight * curvature)[None], None, precision)[0])
+        total = curvature.sign * _square(
+            self._assemble(np.sqrt(weight) * curvature.vector, None, precision)[0]
+        )
         if curvature.diagonal is not None:
             roots = np.sqrt(weight * curvature.diagonal)
             for score in range(self.term.scores):
-                matrix, places = self._assemble(roots, score)
+                matrix, places = self._assemble(roots, score, precision)
                 total[np.ix_(places, places)] += _square(matrix)
         return total
 
@@ -101,7 +105,9 @@ class Chunk:
         """For each score, the matrix whose row i is the gradient in θ of row i's score."""
         return [self.jacobian(np.outer(unit, np.ones(self.count))) for unit in np.eye(self.term.scores)]
 
-    def _assemble(self, factors: Array, only: int | None) -> tuple[Matrix, Array]:
+    def _assemble(
+        self, factors: Array, only: int | None, precision: Any = np.float64
+    ) -> tuple[Matrix, Array]:
         """The Jacobian's columns for all scores or only one, and their places in θ."""
         blocks: list[tuple[Matrix, Array]] = []
         places, start = [np.arange(0)], 0
@@ -116,7 +122,7 @@ class Chunk:
         stored = sum(data.nnz if sp.issparse(data) else data.size for data, _ in blocks)
         if stored < SPARSE_SHARE * self.count * len(columns):
             return sp.hstack([sp.csr_array(scale_rows(*block)) for block in blocks], format="csr"), columns
-        matrix, start = np.empty((self.count, len(columns))), 0
+        matrix, start = np.empty((self.count, len(columns)), precision), 0
         for data, factor in blocks:
             np.multiply(dense(data), factor[:, None], out=matrix[:, start : start + data.shape[1]])
             start += data.shape[1]
@@ -132,4 +138,4 @@ def _is(values: Any, constant: float) -> bool:
 
 
 def _square(matrix: Matrix) -> Array:
-    return dense(matrix.T @ matrix)
+    return dense(matrix.T @ matrix).astype(float, copy=False)

@@ -19,22 +19,29 @@ HESSIAN_ERROR = 0.1
 @dataclass(frozen=True)
 class Density:
     hessian: Array
-    crowding: float  # times a step's squared length in the Hessian, the square of `crossings`
+    crowding: (
+        float  # times a step's squared length in the Hessian, the square of the rows that it takes across
+    )
 
-    def crossings(self, step: Array) -> float:
-        """The number of rows within a typical move of the kink, on one side."""
-        return float(np.sqrt(self.crowding * abs(step @ self.hessian @ step)))
+    def has_served(self, step: Array, live_rows: int) -> bool:
+        """Whether the error that this step leaves is small enough for live rows, or as small as it will get.
 
-    def crossings_after(self, step: Array) -> float:
-        """The same for the error that the step leaves: the Hessian's, and the noise of those rows' signs."""
-        crossings = self.crossings(step)
-        return float(np.hypot(HESSIAN_ERROR * crossings, np.sqrt(len(step) * crossings)))
+        Sizes are counts of the rows within a typical move of the kink, on one side. The error comes from
+        the Hessian's, and from the noise in those rows' signs.
+        """
+        crossings = np.sqrt(self.crowding * abs(step @ self.hessian @ step))
+        left = np.hypot(HESSIAN_ERROR * crossings, np.sqrt(len(step) * crossings))
+        return bool(8 * left < live_rows or left > 0.6 * crossings)
 
 
 def density(band: Candidates, chunk: Chunk, typical_score: float, factor: float) -> Density | None:
     """From the rows nearest the kink. Each has a bandwidth in proportion to its reach, so that the few rows
     of a rare column all count."""
-    if not TIE < band.threshold < np.inf or np.mean(band.keys <= TIE) > MOST_TIES:
+    if (
+        not TIE < band.threshold < np.inf
+        or len(band.keys) < band.places / 2
+        or np.mean(band.keys <= TIE) > MOST_TIES
+    ):
         return None
     weight = factor * np.broadcast_to(chunk.weight, chunk.count)
     widths = np.minimum(band.threshold * band.reaches, np.maximum(np.abs(band.scores), typical_score))

@@ -15,7 +15,7 @@ SUFFICIENT = 1e-4  # of the predicted decrease
 FAR = 1e-2  # a decrease, relative to the objective, after which the curvature is drawn again
 SLOW = 0.05  # a ratio of successive decreases at which sampling more pays
 MAX_ATTEMPTS = 25
-APPROACH_STEPS = 4
+APPROACH_STEPS = 6
 PATIENCE = 12  # steps that neither lower the merit nor promise less than any before
 
 
@@ -89,7 +89,9 @@ class Descent:
                 return estimator.accept(trial, centre)
             if attempt == 1 and self._pin_violated(centre, trial):
                 return centre
-            if attempt == 1 and not self._stop_approaching(steepness=1.0) and sampled_kinks:
+            if attempt == (1 if estimator.stage.final else 3):
+                self._stop_approaching(steepness=1.0)
+            if attempt == 1 and sampled_kinks:
                 self._sample_more_kinks(proposal)
             if sampled_kinks and attempt >= (4 if smooth else 2):
                 self._damping = max(self._damping, 1.0)
@@ -176,11 +178,9 @@ class Descent:
         ready = []
         for tracker in self.estimator.trackers:
             if tracker.approaching and tracker.density is not None:
-                ready.append(
-                    8 * tracker.density.crossings_after(tracker.term.coefficients @ move) < tracker.live_rows
-                )
+                ready.append(tracker.density.has_served(tracker.term.coefficients @ move, tracker.live_rows))
             elif final and (self._live_steps > 1 if tracker.kinked else slow and near):
-                tracker.effort *= 2
+                tracker.try_harder()
         if final and ready and all(ready):
             self._stop_approaching(steepness=2.0)
         elif self._steps > APPROACH_STEPS:
@@ -215,7 +215,8 @@ class Descent:
     def _sample_more_kinks(self, proposal: Proposal) -> None:
         for tracker in self.estimator.trackers:
             if tracker.kinked and not tracker.constraint:
-                tracker.effort, tracker.steepness = 2 * tracker.effort, min(tracker.steepness, 1.0)
+                tracker.try_harder()
+                tracker.steepness = 1.0
                 tracker.missed = tracker.term.coefficients @ (proposal.step.x - proposal.centre.x)
 
     def sharpened(self, centre: Centre) -> Centre:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -16,7 +17,8 @@ from cvx_sa.algorithms.subproblem import Local
 from cvx_sa.algorithms.tracker import Tracker
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
-from cvx_sa.losses.extension import extended, needs_extension, widened
+from cvx_sa.losses.extension import widened
+from cvx_sa.losses.logistic import Softplus
 from cvx_sa.model import Model
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.tables import require_finite
@@ -39,11 +41,9 @@ class Estimator:
     def begin(self, stage: Stage, x: Array, first: bool) -> None:
         self.stage, self.first_stage = stage, first
         for tracker in self.trackers:
-            tracker.begin_stage(self.rows(tracker).count, first)
-            if needs_extension(tracker.term.loss) and tracker.term.loss is tracker.original.loss:
-                rows = self.rows(tracker)
-                scores = Chunk(tracker.term, rows.slice(0, 1000)).scores(tracker.term.theta(x))
-                tracker.use_loss(extended(tracker.term.loss, np.nan_to_num(scores)))
+            tracker.begin_stage(
+                self.rows(tracker).count, first, stage.final, partial(self._some_scores, tracker, x)
+            )
 
     def rows(self, tracker: Tracker) -> Rows:
         return self.stage.samples[cast(Rows, tracker.term.rows)]
@@ -154,15 +154,22 @@ class Estimator:
         assert tracker.gram is not None
         return tracker.gram
 
-    def widen(self, centre: Centre) -> bool:
-        """Widens the trusted interval of each extended loss that has scores outside it. False if none has."""
+    def tighten(self, centre: Centre) -> bool:
+        """Brings each stand-in for a loss closer to it, where that matters at this point. False if none does."""
         changed = False
         for tracker, summary in zip(self.trackers, centre.summaries, strict=True):
             loss = widened(tracker.term.loss, summary.least, summary.greatest)
             if loss != tracker.term.loss:
                 tracker.use_loss(loss)
                 changed = True
+            elif isinstance(loss, Softplus):
+                changed |= tracker.soften(self._some_scores(tracker, centre.x))
         return changed
+
+    def _some_scores(self, tracker: Tracker, x: Array) -> Array:
+        rows = self.rows(tracker)
+        spaced = np.arange(0, rows.count, -(-rows.count // 1000))
+        return Chunk(tracker.term, rows.take(spaced)).scores(tracker.term.theta(x))
 
     def _visit_some(self, rows: int) -> None:
         self.monitor.visit(int(min(rows, self.monitor.rows_left)))

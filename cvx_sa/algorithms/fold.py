@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from scipy.linalg import lapack
 
 from cvx_sa.algorithms.live import TIE, Candidates
 from cvx_sa.arrays import Array
@@ -19,7 +18,6 @@ from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
 
-SKETCH_COLUMNS = 6
 ON_KINK = 1e-7  # of the typical score
 
 
@@ -32,6 +30,7 @@ class Request:
     seed: tuple[int, ...] = (0,)
     sketch: Array | None = None  # directions in θ; the squared moves along them add up to a row's leverage
     curvature_rows: float = 0  # how many rows to draw for the curvature; ∞ for all
+    single: bool = False  # whether single precision will do for the curvature
     plain: bool = False  # ask for the Gram matrix of the data instead, as a kinked loss always gets
     live_rows: int = 0
     steepness: float = np.inf  # γ in the choice of live rows; ∞ takes just the nearest
@@ -51,6 +50,7 @@ class Summary:
     hessian: Array | None = None
     live: Candidates | None = None
     curved_rows: int = 0  # counted when the curvature is drawn
+    unevenness: float = 0.0  # the largest leverage over the mean, where there is a sketch
     excess: float = 0.0  # the worst violation of a row constraint
     strain: float = 0.0
     least: float = np.inf  # the range of an extended loss's arguments
@@ -67,6 +67,7 @@ class Summary:
             _add(self.hessian, other.hessian),
             _add(self.live, other.live),
             self.curved_rows + other.curved_rows,
+            max(self.unevenness, other.unevenness),
             max(self.excess, other.excess),
             max(self.strain, other.strain),
             min(self.least, other.least),
@@ -94,23 +95,6 @@ def fold(rows: Rows, requests: Sequence[Request], workers: Workers) -> Summaries
     """Answers all the requests in one read of the rows."""
     portable = [replace(request, term=request.term.detached) for request in requests]
     return rows.reduce(partial(_fold_batch, portable, rows.count), workers)
-
-
-def leverage_sketch(metric: Array, scores: int, rng: np.random.Generator) -> Array:
-    """Random directions whose covariance is the inverse of the metric, divided by their number.
-
-    A direction that the metric has not seen gets a huge length, so the rows that lie along it stand out.
-    """
-    diagonal = np.diag(metric)
-    scale = np.sqrt(np.where(diagonal > 0, diagonal, 1e-30 * (diagonal.max() or 1.0)))
-    unit = metric / scale / scale[:, None]
-    np.fill_diagonal(unit, 1 + 1e-12 * len(unit))
-    factor, failed = lapack.dpotrf(unit)
-    count = max(2, SKETCH_COLUMNS // scores)
-    directions = rng.standard_normal((len(unit), count))
-    if not failed:
-        directions = lapack.dtrtrs(factor, directions)[0]
-    return np.ascontiguousarray(directions.T) / scale / np.sqrt(count)
 
 
 def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, start: int) -> Summaries:
@@ -141,6 +125,7 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
         draw = _Draw(request, chunk, z, moves, ON_KINK * typical, [*request.seed, start])
         found["hessian"] = draw.curvature(total_rows) if request.curvature_rows else None
         found["curved_rows"] = draw.curved_rows
+        found["unevenness"] = 0.0 if moves is None else draw.leverage.max() / (draw.leverage.mean() or 1.0)
         found["live"] = draw.candidates(start) if request.live_rows else None
     return Summary(
         value,
@@ -177,15 +162,20 @@ class _Draw:
         else:
             weight = np.sign(chunk.weight)
             curvature = Curvature(np.ones_like(z), np.zeros_like(z), 1.0) if z.ndim == 2 else np.ones_like(z)
-        if self.moves is None or request.curvature_rows >= total_rows:
-            return chunk.gram(curvature, weight)
-        shares = weight * (curvature.along(self.moves) if z.ndim == 2 else curvature * self.leverage)
-        # Shares add up to the number of unknowns if the sketch is right. The second rate covers a stale one.
-        rate = request.curvature_rows * max(1 / len(request.theta), 1 / (total_rows * shares.mean() or 1.0))
-        chances = rate * shares
+        precision = np.float32 if request.single else np.float64
+        if request.curvature_rows >= total_rows:
+            return chunk.gram(curvature, weight, precision)
+        # The rate gives each chunk its part of the sample. With a sketch, whose shares add up to the number
+        # of unknowns if it is right, a chunk that holds more than its part gets more.
+        if self.moves is None:
+            shares, least_rate = weight * (curvature if z.ndim == 1 else np.ones(chunk.count)), 0.0
+        else:
+            shares = weight * (curvature.along(self.moves) if z.ndim == 2 else curvature * self.leverage)
+            least_rate = 1 / len(request.theta)
+        chances = request.curvature_rows * max(least_rate, 1 / (total_rows * shares.mean() or 1.0)) * shares
         drawn = np.flatnonzero(self.rng.random(chunk.count, np.float32) < chances)
         weight = np.broadcast_to(weight, chunk.count)[drawn] / np.minimum(chances[drawn], 1.0)
-        return chunk.take(drawn).gram(curvature.take(drawn), weight)
+        return chunk.take(drawn).gram(curvature.take(drawn), weight, precision)
 
     def candidates(self, start: int) -> Candidates:
         chunk, loss = self.chunk, self.request.term.loss

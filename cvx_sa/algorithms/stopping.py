@@ -5,6 +5,7 @@ import numpy as np
 from cvx_sa.algorithms.centre import Centre
 from cvx_sa.algorithms.estimator import Estimator
 from cvx_sa.algorithms.proposal import Proposal
+from cvx_sa.model import Model
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35% too large
 ZERO = 1e-14  # of the objective's magnitude at the start
@@ -20,6 +21,7 @@ class Judge:
         self.proof: Proposal | None = None  # the latest sound proposal, whose duals are returned
         self._before: Proposal | None = None
         self.scale = 0.0  # the objective's magnitude at the start
+        self._floor = _floor(estimator.model)
         self._lower = -np.inf  # a true bound on the optimum
 
     def hear(self, proposal: Proposal) -> None:
@@ -70,6 +72,8 @@ class Judge:
         proof = self.proof
         if proof is None:
             return np.inf
+        if self._is_on_floor(centre):
+            return centre.objective - self._floor
         if self._lower > -np.inf:
             fall = -proof.step.least_change if proof.centre is centre else np.inf
             return abs(min(centre.objective - self._lower, fall) + centre.repair_cost(proof.prices))
@@ -93,14 +97,17 @@ class Judge:
         it is cheap, a second estimate with new curvature has confirmed the first.
         """
         proof, before = self.proof, self._before
-        if proof is None or self.strained(centre):
+        if proof is None or self.strained(centre) and not self._is_on_floor(centre):
             return False
-        if not self.wants_confirmation or centre.magnitude <= ZERO * self.scale:
+        if not self.wants_confirmation or self._is_on_floor(centre):
             return True
         tolerance = max(self.tolerance(centre), self.rounding(centre))
         if before is None or SAFETY * before.decrease > tolerance:
             return False
         return proof.decrease <= max(before.decrease / 2, 0.05 * tolerance)
+
+    def _is_on_floor(self, centre: Centre) -> bool:
+        return centre.objective - self._floor <= self.tolerance(centre)
 
     def strained(self, centre: Centre) -> bool:
         return any(
@@ -145,3 +152,10 @@ class Judge:
         least = proposal.step.least_change - (SAFETY - 1) * proposal.decrease
         settled = proposal.decrease <= max(1e-6 * violation, 1e-2 * self.tol)
         return proposal.restoring and proposal.sound and settled and least > max(self.tol, 1e-12)
+
+
+def _floor(model: Model) -> float:
+    """A bound that holds at sight, if the objective is a constant plus parts that are never negative."""
+    terms = [term for term in model.terms if term.bound is None]
+    plain = not model.small.q.any() and all(term.loss.least_is_zero and term.tilt == 0.0 for term in terms)
+    return model.small.constant if plain else -np.inf

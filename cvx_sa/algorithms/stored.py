@@ -108,12 +108,12 @@ class Search:
             if proposal.decrease == np.inf or (proposal.restoring and proposal.decrease < 1e-3):
                 break
             settled = proposal.decrease <= noise and not proposal.restoring
-            if settled and estimator.widen(centre):
+            if settled and estimator.tighten(centre):
                 centre = estimator.restart(centre.x)
             elif settled or descent.is_conclusive(proposal):
                 self.x = proposal.step.x
                 break
-            elif (following := descent.advance(proposal, refresh=True)) is None:
+            elif (following := descent.advance(proposal, refresh=False)) is None:
                 break
             else:
                 centre = following
@@ -132,7 +132,7 @@ class Search:
                 judge.hear(proposal)
             self._record(centre, proposal, judge.gap(centre))
             close = judge.is_close(centre)
-            if close and estimator.widen(centre):
+            if close and estimator.tighten(centre):
                 judge.forget()
                 centre = estimator.restart(centre.x)
                 continue

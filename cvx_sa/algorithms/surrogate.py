@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.fold import leverage_sketch
+from cvx_sa.algorithms.leverage import leverage_sketch
 from cvx_sa.algorithms.remainders import square_root
 from cvx_sa.algorithms.softening import has_domain
 from cvx_sa.algorithms.stored import solve_stored

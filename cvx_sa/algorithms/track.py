@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cvx_sa.algorithms.fold import leverage_sketch
+from cvx_sa.algorithms.leverage import leverage_sketch
 from cvx_sa.algorithms.softening import band_width, has_domain, softened, tied_weight
 from cvx_sa.algorithms.tally import Tally, diagonal_blocks, fold, metric
 from cvx_sa.arrays import Array

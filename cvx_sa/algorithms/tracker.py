@@ -1,24 +1,31 @@
 """What the algorithm keeps about one term from step to step, and how much of it to sample."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
 from cvx_sa.algorithms.density import Density
-from cvx_sa.algorithms.fold import Request, Summary, leverage_sketch
+from cvx_sa.algorithms.fold import Request, Summary
+from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
 from cvx_sa.algorithms.live import TIE
 from cvx_sa.algorithms.remainders import LiveRows
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
+from cvx_sa.losses.extension import extended, needs_extension
 from cvx_sa.losses.huber import Huber, SharpHuber
+from cvx_sa.losses.logistic import Softplus
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
 
 LIVE_ROWS = 800
-LIVE_ROWS_PER_UNKNOWN = 32
+LIVE_ROWS_PER_UNKNOWN = 14
+EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
+SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
 BAND_ROWS_PER_UNKNOWN = 150
 CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
 
@@ -30,6 +37,8 @@ class Tracker:
     metric: Array | None = None  # the Hessian of a smooth loss, or the Gram matrix of a kinked one
     exact_metric: bool = False  # whether every row of the stage went into it
     curved_rows: int = 0
+    well_conditioned: bool = False
+    even: bool = False  # whether a sample found all rows alike, so that no sketch is needed
     gram: Array | None = None  # the metric of the damping
     effort: float = 1.0  # multiplies the sizes of the samples
     approaching: bool = False  # whether a hinge is stood in for by its density
@@ -69,7 +78,7 @@ class Tracker:
 
     @property
     def live_rows(self) -> int:
-        return int(self.effort * max(LIVE_ROWS, LIVE_ROWS_PER_UNKNOWN * self.width))
+        return int(self.effort * (LIVE_ROWS + LIVE_ROWS_PER_UNKNOWN * self.width))
 
     def use_loss(self, loss: Loss) -> None:
         self.term = replace(self.term, loss=loss)
@@ -81,12 +90,27 @@ class Tracker:
             return replace(self, effort=effort, approaching=self.density is not None)
         return Tracker(term, replace(term, loss=self.term.loss), self.metric, effort=effort)
 
-    def begin_stage(self, count: int, first: bool) -> None:
+    def begin_stage(self, count: int, first: bool, final: bool, scores: Callable[[], Array]) -> None:
+        """`scores` gives those of some of the stage's rows."""
         self.exact_metric, self.gram, self.effort, self.pinned = False, None, 1.0, np.arange(0)
-        if isinstance(self.term.loss, SharpHuber):
-            self.term, self.metric = self.original, None
-        self.approaching = isinstance(self.term.loss, Hinge) and not first and count > 1.5 * self.live_rows
+        if isinstance(self.term.loss, SharpHuber | Softplus):
+            self.term, self.metric = self.original, self.metric if self.smooth else None
+        loss = self.term.loss
+        self.approaching = isinstance(loss, Hinge) and not first and count > 1.5 * self.live_rows
         self.density, self.steepness = None, 1.0
+        if first and needs_extension(loss):
+            self.use_loss(extended(loss, np.nan_to_num(scores())))
+        if first and not final and isinstance(loss, Hinge) and self.width >= SOFT_PILOT_WIDTH:
+            self.soften(scores())
+
+    def soften(self, scores: Array) -> bool:
+        """Rounds a hinge over a part of its scores' spread. False if it is about that sharp already."""
+        sides = [side for side in (scores[scores > 0], -scores[scores < 0]) if len(side)]
+        width = 0.35 * min((float(np.median(side)) for side in sides), default=np.inf)
+        if not width < (self.term.loss.width / 2 if isinstance(self.term.loss, Softplus) else np.inf):
+            return False
+        self.use_loss(Softplus(width))
+        return True
 
     def sharpen(self, regardless: bool) -> bool:
         """Treats a Huber loss as kinked if too few rows are in its quadratic zone to give it a Hessian."""
@@ -110,29 +134,38 @@ class Tracker:
             live_rows = count if count <= 1.5 * self.live_rows else self.live_rows
             # Far rows need no stand-ins where curvature speaks for them, or where they add nothing.
             steepness = np.inf if self.smooth or self.constraint else self.steepness
-        curvature_rows = 0.0
-        stale = refresh if self.smooth else step is None
+        curvature_rows, final = 0.0, count == cast(Rows, term.rows).count
+        stale = refresh if self.smooth else step is None and not (final and self.even)
         if (self.metric is None or stale) and not (self.quadratic and self.exact_metric):
             curvature_rows = self._curvature_rows(count) if self.smooth or live_rows else 0.0
         sampling = 0 < curvature_rows < count or 0 < live_rows < count
+        sketched = (sampling and not self.even) if final else bool(curvature_rows or sampling)
         return Request(
             term,
             term.theta(x),
             (int(rng.integers(2**63)),),
-            self._sketch(rng) if sampling and self.metric is not None else None,
+            self._sketch(rng) if sketched and self.metric is not None else None,
             curvature_rows,
+            single=self.well_conditioned and not (final and curvature_rows == np.inf),
             live_rows=live_rows,
             steepness=steepness,
-            step=term.coefficients @ step if step is not None and self.asymptotic else None,
+            step=term.coefficients @ step if step is not None and self.asymptotic and final else None,
         )
 
     def learn(self, request: Request, summary: Summary, before: tuple[Array, Array] | None) -> None:
         """Takes in an accepted point. `before` is the last one's θ and gradient."""
         if summary.hessian is not None:
             self.metric, self.curved_rows = summary.hessian, summary.curved_rows
-            self.exact_metric = request.sketch is None or request.curvature_rows == np.inf
+            self.exact_metric = request.curvature_rows == np.inf and not request.single
+            self.well_conditioned = is_well_conditioned(self.metric)
         elif self.smooth and not self.bounds_below and before is not None and self.metric is not None:
             self.metric = _bfgs(self.metric, request.theta - before[0], summary.gradient - before[1])
+        self.even = self.well_conditioned and (
+            self.even if request.sketch is None else summary.unevenness < EVEN
+        )
+
+    def try_harder(self) -> None:
+        self.effort, self.even = 2 * self.effort, False
 
     def gather(self, rows: Rows, request: Request, summary: Summary, factor: float) -> LiveRows:
         """The live rows. `factor` scales a sample's weights up to all rows."""

@@ -37,6 +37,8 @@ class Loss(ABC):
     atoms: ClassVar[tuple[str, ...]] = ()
     #: Whether it takes several scores a row.
     multiscore: ClassVar[bool] = False
+    #: Whether it has a minimum, and that is zero.
+    least_is_zero: ClassVar[bool] = False
 
     @classmethod
     def from_atom(cls, atom: Any) -> "Loss | None":

@@ -15,6 +15,7 @@ class Huber(SmoothLoss):
     high: float
 
     atoms = ("HuberAtom", "huber")
+    least_is_zero = True
 
     @classmethod
     def from_atom(cls, atom: Any) -> Loss:

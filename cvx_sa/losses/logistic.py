@@ -27,3 +27,21 @@ class Logistic(SmoothLoss):
     def curvature(self, z: Array) -> Array:
         tail = np.exp(-np.abs(z))
         return tail / (1 + tail) ** 2
+
+
+@dataclass(frozen=True)
+class Softplus(SmoothLoss):
+    """width·log(1 + exp(z / width)): a hinge with its corner rounded."""
+
+    width: float
+
+    end_slopes = (0.0, 1.0)
+
+    def value(self, z: Array) -> Array:
+        return self.width * Logistic().value(z / self.width)
+
+    def slope(self, z: Array) -> Array:
+        return Logistic().slope(z / self.width)
+
+    def curvature(self, z: Array) -> Array:
+        return Logistic().curvature(z / self.width) / self.width

@@ -11,6 +11,7 @@ class Norm(SmoothLoss, KinkedLoss):
     """The Euclidean norm of a row's scores: kinked at the origin and smooth elsewhere."""
 
     multiscore = True
+    least_is_zero = True
 
     def value(self, z: Array) -> Array:
         return np.sqrt(np.einsum("kn,kn->n", z, z))

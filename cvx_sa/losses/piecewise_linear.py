@@ -23,6 +23,8 @@ class Linear(Loss):
 class Hinge(KinkedLoss):
     """max(z, 0). With a term's tilt it is the absolute value and the pinball loss too."""
 
+    least_is_zero = True
+
     def value(self, z: Array) -> Array:
         return np.maximum(z, 0.0)
 
@@ -36,6 +38,8 @@ class Hinge(KinkedLoss):
 @dataclass(frozen=True)
 class Nonpositive(KinkedLoss):
     """The constraint z <= 0 on each row. It adds nothing to the objective."""
+
+    least_is_zero = True
 
     def value(self, z: Array) -> Array:
         return np.zeros_like(z)

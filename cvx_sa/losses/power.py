@@ -13,6 +13,8 @@ class AbsolutePower(SmoothLoss):
     p: float
     one_sided: bool = False
 
+    least_is_zero = True
+
     @property
     def end_slopes(self) -> tuple[float, float]:  # type: ignore[override]
         return 0.0 if self.one_sided else -np.inf, np.inf

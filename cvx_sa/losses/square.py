@@ -10,6 +10,8 @@ from cvx_sa.losses.base import SmoothLoss
 class Square(SmoothLoss):
     """z²."""
 
+    least_is_zero = True
+
     def value(self, z: Array) -> Array:
         return z * z
 
