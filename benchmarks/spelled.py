@@ -22,7 +22,7 @@ class Table:
         self.signs, self.bits = np.sign(self.y), (self.y > 0).astype(float)
         self.counts = rng.poisson(np.exp(self.signal / 2)).astype(float)
         self.weights = rng.uniform(0.5, 2, rows)
-        self.Y = self.X @ rng.normal(size=(features, CLASSES)) / features + rng.normal(size=(rows, CLASSES))
+        self.Y = self.X @ rng.normal(size=(features, CLASSES)) + rng.normal(size=(rows, CLASSES))
         self.labels = self.Y.argmax(axis=1)
         self.one_hot = np.eye(CLASSES)[self.labels]
         self.mask = rng.random(rows) < 0.4
@@ -102,7 +102,9 @@ SPELLINGS |= {
     "reshape": lambda t: cp.sum_squares(cp.reshape(t.z, (t.n, 1), order="C") - t.y[:, None]),
     "row mask": lambda t: cp.norm1(t.z[t.mask] - t.y[t.mask]) + cp.sum(cp.square(t.r)[~t.mask]),
     "row slices": lambda t: cp.norm1(t.r[: t.n // 2]) + cp.sum_squares(t.r[::-2]),
-    "hstack of rows": lambda t: cp.norm1(cp.hstack([t.r, 2 * t.z[: t.n // 2]]) - 1),
+    "hstack of rows": lambda t: cp.norm1(
+        cp.hstack([t.r, 2 * t.z[: t.n // 2] - t.counts[: t.n // 2] * t.weights[: t.n // 2]]) - 1
+    ),
     "vstack of rows": lambda t: cp.sum_squares(cp.vstack([t.Z - t.Y, t.Z[: t.n // 2]])),
     "scaled rows": lambda t: cp.sum_squares(sp.diags_array(t.weights) @ t.r) + cp.norm1(t.r / t.weights),
     "sparse data": lambda t: cp.norm1(sp.csr_array(t.X * (t.X > 0)) @ t.w - t.y),

@@ -219,8 +219,9 @@ def long_cone():
     ],
 )
 def test_any_convex_problem_agrees_with_clarabel(make):
-    problem, found = make(), []
+    found = []
     for solver in (SA_IPM, cp.CLARABEL):
+        problem = make()
         value = problem.solve(solver=solver, gp=make is geometric)
         leaves = [*problem.variables(), *(dual for c in problem.constraints for dual in c.dual_variables)]
         found.append(

@@ -104,15 +104,19 @@ def random_problem(seed):
     return cp.Problem(cp.Maximize(-objective) if rng.random() < 0.3 else cp.Minimize(objective), constraints)
 
 
+def exact_value(problem):
+    for variable in problem.variables():
+        variable.value = None  # CVXPY 1.9 cannot reduce a cvar whose argument has a value
+    return problem.solve(solver=cp.CLARABEL, ignore_dpp=True)
+
+
 def lagrangian_bound(problem):
     """The least of the Lagrangian at the constraints' duals, within a box around the solution."""
     sign = -1 if isinstance(problem.objective, cp.Maximize) else 1
     prices = sum(cp.sum(cp.multiply(each.dual_value, each.expr)) for each in problem.constraints)
     box = [cp.abs(variable - variable.value) <= 0.1 for variable in problem.variables()]
-    for variable in problem.variables():
-        variable.value = None  # CVXPY 1.9 cannot reduce a cvar whose argument has a value
     relaxed = cp.Problem(cp.Minimize(sign * problem.objective.expr + prices), box)
-    return sign * relaxed.solve(solver=cp.CLARABEL, ignore_dpp=True)
+    return sign * exact_value(relaxed)
 
 
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
@@ -124,4 +128,4 @@ def test_random_model(seed):
     assert value == pytest.approx(problem.objective.value, rel=1e-7)
     assert all(np.max(constraint.violation()) <= 1e-6 for constraint in problem.constraints)
     assert value == pytest.approx(lagrangian_bound(problem), rel=1e-5), "the duals are not optimal"
-    assert value == pytest.approx(problem.solve(solver=cp.CLARABEL, ignore_dpp=True), rel=1e-6)
+    assert value == pytest.approx(exact_value(problem), rel=1e-6)

@@ -126,8 +126,8 @@ def apply(expr: Any, walk: "Walk") -> Affine | None:
             -1.0 if name == "min" else 1.0
         )
     if name == "sum_largest" and expr.size == 1 and expr.k < args[0].size:
-        threshold, entries = small.unknowns(), walk.affine(args[0])
-        excess = small.above([entries - threshold.spread(entries.size), Affine.fixed(0.0)], entries.size)
+        threshold, count = small.unknowns(), args[0].size
+        excess = small.above([walk.affine(args[0]) - threshold.spread(count), Affine.fixed(0.0)], count)
         return threshold * float(expr.k) + excess.total()
     if name == "Pnorm" and expr.p == 2 and expr.size == 1:
         return small.norm(walk.affine(args[0]))

@@ -29,6 +29,8 @@ from cvx_sa.rows.columns import Column, Derived
 if TYPE_CHECKING:
     from cvx_sa.compiler.walk import Walk
 
+FEW_BLOCKS = 4  # more constant matrices side by side are joined into one
+
 Segment = tuple[Index, int, RowFunction]  # some entries, their number, and the function that they are
 
 
@@ -68,7 +70,7 @@ class Reader:
         index = (0,) * expr.ndim
         if kind(expr) == "log_sum_exp" and expr.axis is not None and expr.args[0].ndim == 2:
             return self._across(expr, 0)
-        if not isinstance(expr, Elementwise):
+        if not (isinstance(expr, Elementwise) and all(map(self.walk.is_affine, expr.args))):
             raise NoRule()
         arguments = [self.at(arg, narrowed(index, arg.shape)) for arg in expr.args]
         return compositions.elementwise(expr, arguments, self.walk.sense(expr.args[0]))
@@ -222,7 +224,7 @@ class Reader:
             return sum(
                 (part(arg, axis, rows, theta) for part, arg in zip(parts, matrix.args, strict=True)), Score()
             )
-        if is_lazy and isinstance(matrix, Hstack) and axis == 0:
+        if isinstance(matrix, Hstack) and axis == 0 and (is_lazy or len(matrix.args) <= FEW_BLOCKS):
             edges = np.cumsum([0, *(block.shape[1] for block in matrix.args)])
             shares = (theta.take(np.arange(*span)) for span in zip(edges, edges[1:], strict=False))
             blocks = zip(matrix.args, shares, strict=True)

@@ -13,6 +13,7 @@ from cvxpy.constraints.constraint import Constraint
 from cvxpy.expressions.leaf import Leaf
 
 from cvx_sa.arrays import Array, dense
+from cvx_sa.compiler.indices import STACKING
 from cvx_sa.modeling.data import Data
 from cvx_sa.modeling.expectation import Expectation
 from cvx_sa.modeling.noisy import Noisy
@@ -80,7 +81,7 @@ class Trees:
                 value = streamed
             elif node.args:
                 value = (
-                    node.numeric([self.value(arg) for arg in node.args])
+                    node.numeric([self._operand(arg, node) for arg in node.args])
                     if node.size
                     else np.zeros(node.shape)
                 )
@@ -121,6 +122,10 @@ class Trees:
         if self.is_constant(left) and not (self.is_constant(right) and self.number(right) is not None):
             return left, right
         return right, left
+
+    def _operand(self, arg: Any, atom: Any) -> Any:
+        """NumPy's stacking takes no sparse block."""
+        return dense(self.value(arg)) if isinstance(atom, STACKING) else self.value(arg)
 
     def _streamed(self, node: Any) -> Array | None:
         """A sum or product of shared data from one pass, without loading it."""
