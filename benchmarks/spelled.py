@@ -6,7 +6,7 @@ import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
 
-CLASSES = 3
+CLASSES = np.int64(3)  # as labels.max() + 1 gives it
 SPELLINGS = {}
 
 
@@ -15,7 +15,7 @@ class Table:
 
     def __init__(self, rows, features, seed=0):
         rng = self.rng = np.random.default_rng(seed)
-        self.n, self.d = rows, features
+        self.n, self.d = np.int64(rows), np.int64(features)
         self.X = rng.normal(size=(rows, features))
         self.signal = self.X @ rng.normal(size=features) / np.sqrt(features)
         self.y = self.signal + rng.normal(size=rows)

@@ -61,7 +61,7 @@ def random_tree(rng, storage):
             ),
         )()
 
-    expr = data() @ cp.Variable(draw((4,), (4, 1), (4, 3)))
+    expr = data() @ cp.Variable(draw((4,), (4, 1), (4, 3), (np.int64(4), np.int64(3))))
     for _ in range(rng.integers(5)):
         expr = varied(expr) if expr.ndim else expr
     return expr

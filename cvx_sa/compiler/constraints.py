@@ -92,4 +92,4 @@ def _read_later(target: Any, expr: Any, walk: Walk) -> None:
 
 
 def _by_rows(shape: tuple[int, ...], read: Callable[[Index], RowFunction], walk: Walk) -> list[Any]:
-    return [each for lane in lanes(shape) for each in walk.reader.segments(read, lane, max(shape))]
+    return [each for lane in lanes(shape) for each in walk.reader.segments(read, lane, range(max(shape)))]

@@ -145,7 +145,7 @@ def _unsliced(atom: Any, index: Index) -> Index:
         elif isinstance(part, slice):
             found.append(_within(range(next(lengths))[part], next(entries)))
         else:
-            found.append(int(part) % next(lengths))
+            found.append(int(part % next(lengths)))
     return tuple(found)
 
 

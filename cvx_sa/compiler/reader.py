@@ -38,9 +38,8 @@ class Reader:
     def __init__(self, walk: "Walk"):
         self.walk, self.trees, self.shelf = walk, walk.trees, walk.shelf
 
-    def segments(self, read: Callable[[Index], RowFunction], lane: Lane, rows: range | int) -> list[Segment]:
+    def segments(self, read: Callable[[Index], RowFunction], lane: Lane, rows: range) -> list[Segment]:
         """What `read` gives along a lane: one function, or one for each block of a stack."""
-        rows = range(rows) if isinstance(rows, int) else rows
         index = indices.along(lane, rows)
         try:
             return [(index, len(rows), read(index))]

@@ -157,7 +157,7 @@ class Reductions:
     def _segments(
         self, read: Callable[[Index], RowFunction], chosen: list[Lane], count: int, least: int
     ) -> Rowwise:
-        found = [each[1:] for lane in chosen for each in self.reader.segments(read, lane, count)]
+        found = [each[1:] for lane in chosen for each in self.reader.segments(read, lane, range(count))]
         if max(count for count, _ in found) < (least or self.walk.few_rows):
             raise NoRule()
         return found
