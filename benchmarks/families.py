@@ -100,7 +100,7 @@ class Multinomial(Family):
 
     def __init__(self, X, y):
         super().__init__(X, y)
-        self.shape = (self.features, y.max() + 1)
+        self.shape = (self.features, int(y.max()) + 1)
         self.one_hot = np.eye(self.shape[1])[y]
         self.penalty = 1 / self.rows  # scikit-learn's default, C = 1
 

@@ -104,11 +104,14 @@ def heat(peers, instance, judge, cap):
 
 
 def final(peers, heats, instance, judge, cap):
-    """The heat's winner and those near it at full size, best first. Each gets the best time so far."""
+    """Peers at full size, best first: those near the heat's winner, and the others until one is accurate.
+
+    Each gets the best time so far.
+    """
     outcomes = []
     for early in heats:
         near = early.verdict == "reached" and early.seconds <= FINALISTS * heats[0].seconds
-        if near or not any(outcome.verdict in ("reached", "capped") for outcome in outcomes):
+        if near or not any(outcome.verdict == "reached" for outcome in outcomes):
             # A run that is capped at too tight a tolerance would flatter us, so start one looser.
             rung = max(early.rung - 1, 0) if early.verdict in ("reached", "capped") else FIRST
             outcomes.append(climb(early.peer, peers[early.peer], instance, judge, cap, rung))

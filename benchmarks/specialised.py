@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
 
@@ -99,12 +100,13 @@ def measure(name, peers, label, variant, settings):
     return Line(name, label, shape, ours, error, product_seconds, memory_share, heats, finals)
 
 
-def summarise(lines):
+def summarise(lines, failures):
     worst = min(lines, key=lambda line: line.ratio)
     mean = np.exp(np.mean([np.log(line.ratio) for line in lines]))
-    short = [f"{line.family} ({line.variant})" for line in lines if not line.meets_bar]
+    short = [f"{line.family} ({line.variant})" for line in lines if not line.meets_bar] + failures
+    count = len(lines) + len(failures)
     print(f"\nGeometric mean: {times(mean)}. Worst case: {worst.speedup}, {worst.family} ({worst.variant}).")
-    print(f"Optimal in half the peer's time plus 20 ms: {len(lines) - len(short)} of {len(lines)}.")
+    print(f"Optimal in half the peer's time plus 20 ms: {count - len(short)} of {count}.")
     print(f"Short of that: {', '.join(short) or 'none'}.")
 
 
@@ -160,13 +162,18 @@ def main(arguments=None):
         solve_cold(shrunk(name, Variant(), 4000, 5), repeats=1)
     variants = {"main": Variant()} if settings.set == "main" else {v: VARIANTS[v] for v in settings.variants}
     print_header(*HEADER)
-    lines = []
+    lines, failures = [], []
     for label, variant in variants.items():
         for name in names:
-            if applies(name, variant):
+            if not applies(name, variant):
+                continue
+            try:
                 lines.append(measure(name, peers[name], label, variant, settings))
                 print_row(*lines[-1].cells())
-    summarise(lines)
+            except cp.SolverError as error:
+                failures.append(f"{name} ({label})")
+                print_row(name, label, "", error)
+    summarise(lines, failures)
     if settings.set == "main":
         print_peers(lines)
     if settings.plot:
