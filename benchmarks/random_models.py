@@ -357,4 +357,11 @@ def _challenge(model: RandomModel, point) -> Measured:
             break
         if found.violation < 1e-6 and found.objective < best.objective:
             best = found
-    return best
+    planted = _measure(model, model.truth)
+    return (
+        planted
+        if planted.violation == 0
+        and planted.objective < best.objective
+        and "zero optimum" in model.recipe.hard
+        else best
+    )

@@ -13,6 +13,7 @@ from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 
 MOST_TIES = 0.3  # of the band; with more, the data is too discrete to have a density
+FEWEST_PER_UNKNOWN = 2  # rows on each side of the kink
 HESSIAN_ERROR = 0.1
 
 
@@ -37,13 +38,14 @@ class Density:
 def density(band: Candidates, chunk: Chunk, typical_score: float, factor: float) -> Density | None:
     """From the rows nearest the kink. Each has a bandwidth in proportion to its reach, so that the few rows
     of a rare column all count."""
-    if (
-        not TIE < band.threshold < np.inf
-        or len(band.keys) < band.places / 2
-        or np.mean(band.keys <= TIE) > MOST_TIES
-    ):
+    minority = min(np.count_nonzero(band.scores > 0), np.count_nonzero(band.scores < 0))
+    if minority < FEWEST_PER_UNKNOWN * len(chunk.term.shift) or np.mean(band.keys <= TIE) > MOST_TIES:
+        return None
+    # In a tail, a band wider than the tail itself would take in the far denser bulk.
+    threshold = np.sort(band.keys)[min(3 * minority, len(band.keys)) - 1]
+    if threshold <= TIE:
         return None
     weight = factor * np.broadcast_to(chunk.weight, chunk.count)
-    widths = np.minimum(band.threshold * band.reaches, np.maximum(np.abs(band.scores), typical_score))
-    curvature = weight / (2 * widths)
+    widths = np.minimum(threshold * band.reaches, np.maximum(np.abs(band.scores), typical_score))
+    curvature = (band.keys <= threshold) * weight / (2 * widths)
     return Density(chunk.gram(curvature), float(curvature.sum() / weight.mean() ** 2))

@@ -14,6 +14,7 @@ from cvx_sa.ipm.program import Status
 SUFFICIENT = 1e-4  # of the predicted decrease
 FAR = 1e-2  # a decrease, relative to the objective, after which the curvature is drawn again
 SLOW = 0.05  # a ratio of successive decreases at which sampling more pays
+STUCK = 0.25  # and one at which a density has stopped helping
 MAX_ATTEMPTS = 25
 APPROACH_STEPS = 6
 PATIENCE = 12  # steps that neither lower the merit nor promise less than any before
@@ -60,14 +61,14 @@ class Descent:
         if proposal.restoring:
             prices = replace(prices, sums=self._restoration_prices(centre))
         predicted = max(centre.penalty(prices) - proposal.step.change, 0.0)
-        slow = last is not None and proposal.decrease > SLOW * last.decrease
+        slow = last is not None and self.is_slow(proposal)
         self.last, self._steps = proposal, self._steps + 1
         futile = (
             predicted < max(self.tol * centre.size, centre.merit_rounding(prices))
             and proposal.decrease > self._least / 2
         )
         self._idle, self._least = futile * (self._idle + 1), min(self._least, proposal.decrease)
-        self._adapt(proposal, slow)
+        self._adapt(proposal, slow, stuck=last is not None and proposal.decrease > STUCK * last.decrease)
         refresh = refresh or slow or predicted > FAR * centre.magnitude or self._backtracks > 0
         # A sound step on kinked terms most often ends the solve, so its pass need not prepare another.
         last_step = (
@@ -94,7 +95,7 @@ class Descent:
             if attempt == 1 and sampled_kinks:
                 self._sample_more_kinks(proposal)
             if sampled_kinks and attempt >= (4 if smooth else 2):
-                self._damping = max(self._damping, 1.0)
+                self._damping, self._live_steps = max(self._damping, 1.0), 0
                 return estimator.restart(centre.x)
             # The minimiser of the parabola through what is known, shrinking faster after each failure.
             parabola = length * predicted / (rise + 2 * length * predicted) if predicted else 0.0
@@ -107,6 +108,9 @@ class Descent:
     @property
     def stalled(self) -> bool:
         return self._idle > PATIENCE
+
+    def is_slow(self, proposal: Proposal) -> bool:
+        return self.last is not None and proposal.decrease > SLOW * self.last.decrease
 
     def is_conclusive(self, proposal: Proposal) -> bool:
         """Whether the subproblem was the stage's problem itself."""
@@ -170,7 +174,7 @@ class Descent:
         centre.live.clear()
         return unbounded
 
-    def _adapt(self, proposal: Proposal, slow: bool) -> None:
+    def _adapt(self, proposal: Proposal, slow: bool, stuck: bool) -> None:
         """Slow progress on all rows doubles the samples, so the worst case is the exact method."""
         final, move = self.estimator.stage.final, proposal.step.x - proposal.centre.x
         near = proposal.decrease < FAR * proposal.centre.magnitude
@@ -179,11 +183,11 @@ class Descent:
         for tracker in self.estimator.trackers:
             if tracker.approaching and tracker.density is not None:
                 ready.append(tracker.density.has_served(tracker.term.coefficients @ move, tracker.live_rows))
-            elif final and (self._live_steps > 1 if tracker.kinked else slow and near):
+            elif final and (slow and (self._live_steps > 1 if tracker.kinked else near)):
                 tracker.try_harder()
         if final and ready and all(ready):
             self._stop_approaching(steepness=2.0)
-        elif self._steps > APPROACH_STEPS:
+        elif self._steps > APPROACH_STEPS or (final and stuck):
             self._stop_approaching(steepness=1.0)
 
     def _stop_approaching(self, steepness: float) -> bool:
@@ -195,11 +199,13 @@ class Descent:
 
     def _relax(self, length: float, proposal: Proposal) -> None:
         self._backtracks = 0 if length == 1 else self._backtracks + 1
+        self._live_steps *= length == 1  # a failure has enlarged the samples already
         if length < 0.1:
             self._damping = max(10 * self._damping, 0.1)
         elif length == 1:
             worthwhile = self._damping > 1e-3 and proposal.decrease > 1e-4 * proposal.centre.magnitude
-            self._damping = self._damping / 10 if worthwhile else 0.0
+            smooth = any(tracker.smooth for tracker in self.estimator.trackers)
+            self._damping = self._damping / 10 if worthwhile and smooth else 0.0
 
     def _pin_violated(self, centre: Centre, trial: Centre) -> bool:
         """Makes live the row constraints that a failed step broke unseen. False if there are none."""

@@ -10,7 +10,7 @@ import numpy as np
 from cvx_sa.algorithms.centre import Centre
 from cvx_sa.algorithms.density import density
 from cvx_sa.algorithms.fold import Request, Summary, fold
-from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.remainders import LiveRows
 from cvx_sa.algorithms.stages import Stage, all_rows, tables
 from cvx_sa.algorithms.subproblem import Local
@@ -23,10 +23,6 @@ from cvx_sa.model import Model
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.tables import require_finite
 from cvx_sa.rows.threads import Workers
-
-
-class BudgetEnded(Exception):
-    pass
 
 
 class Estimator:

@@ -18,6 +18,7 @@ from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
 
+RARE = 0.005  # a leverage
 ON_KINK = 1e-7  # of the typical score
 
 
@@ -126,7 +127,7 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
         found["hessian"] = draw.curvature(total_rows) if request.curvature_rows else None
         found["curved_rows"] = draw.curved_rows
         found["unevenness"] = 0.0 if moves is None else draw.leverage.max() / (draw.leverage.mean() or 1.0)
-        found["live"] = draw.candidates(start) if request.live_rows else None
+        found["live"] = draw.candidates(start, total_rows) if request.live_rows else None
     return Summary(
         value,
         chunk.adjoint(slopes),
@@ -177,14 +178,30 @@ class _Draw:
         weight = np.broadcast_to(weight, chunk.count)[drawn] / np.minimum(chances[drawn], 1.0)
         return chunk.take(drawn).gram(curvature.take(drawn), weight, precision)
 
-    def candidates(self, start: int) -> Candidates:
+    def _reaches(self, total_rows: int) -> Array:
+        """How far each row's score may move, up to a common factor.
+
+        A constraint's reach follows its scale. For a loss it is the leverage itself that gives a rare column
+        as many live rows as a common one, and the constant keeps the sketch's noise out of ordinary rows.
+        """
+        if self.moves is None:
+            return np.ones(self.chunk.count)
+        if isinstance(self.request.term.loss, Nonpositive):
+            return np.sqrt(self.leverage + 1e-200)
+        return 1 + self.leverage * (total_rows / len(self.request.theta) / 2)
+
+    def candidates(self, start: int, total_rows: int) -> Candidates:
         chunk, loss = self.chunk, self.request.term.loss
         assert isinstance(loss, KinkedLoss)
         distances, steepness = loss.distance(self.z), self.request.steepness
-        reaches = np.ones(chunk.count) if self.moves is None else np.sqrt(self.leverage + 1e-200)
+        reaches = self._reaches(total_rows)
         keys = distances / reaches
         near = np.flatnonzero(distances <= self.on_kink)
         tied = near[distances[near] >= 0]
+        if self.moves is not None and not isinstance(loss, Nonpositive):
+            # Without the few rows of a rare column, however far they are, nothing would hold its coefficient.
+            rare = self.leverage > max(RARE, 8 * len(self.request.theta) / total_rows)
+            tied = np.union1d(tied, np.flatnonzero(rare))
         if steepness < np.inf:
             keys *= (1 - self.rng.random(chunk.count, np.float32)) ** np.float32(1 / steepness)
         keys[tied] = TIE * (1 - self.rng.random(len(tied))) ** (1 / min(steepness, 2))

@@ -10,6 +10,10 @@ from cvx_sa.report import Record, Report
 HEADER = f"{'iter':>5} {'objective':>16} {'gap':>9} {'residual':>9} {'mu':>9} {'rows':>11} {'passes':>7} {'time':>8}"
 
 
+class BudgetEnded(Exception):
+    pass
+
+
 class Monitor:
     def __init__(self, options: Options, stored_rows: int = 0):
         self.options = options

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.arrays import Array
 from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
@@ -51,6 +51,8 @@ def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) ->
     pilots, samples, unknowns = {}, {}, 1
     for rows, positions in tables(terms).items():
         width = max(len(terms[position].shift) for position in positions)
+        if monitor.rows_left < 2:
+            raise BudgetEnded
         pilot = min(max(PILOT_ROWS, PILOT_ROWS_PER_UNKNOWN * width), max(monitor.rows_left / 8, 1))
         size = max(
             pilot,

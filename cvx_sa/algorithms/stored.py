@@ -8,9 +8,9 @@ import numpy as np
 from cvx_sa.algorithms import outcome
 from cvx_sa.algorithms.centre import Centre
 from cvx_sa.algorithms.descent import Descent
-from cvx_sa.algorithms.estimator import BudgetEnded, Estimator
+from cvx_sa.algorithms.estimator import Estimator
 from cvx_sa.algorithms.feasibility import constraints_of
-from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.proposal import Proposal
 from cvx_sa.algorithms.rays import falls_far_beyond
 from cvx_sa.algorithms.stages import stages, tables
@@ -136,7 +136,7 @@ class Search:
                 judge.forget()
                 centre = estimator.restart(centre.x)
                 continue
-            if (result := self._verdict(centre, proposal, steps)) is not None:
+            if (result := self._verdict(centre, proposal, steps, descent.is_slow(proposal))) is not None:
                 return result
             following = descent.advance(proposal, judge.wants_confirmation and (close or judge.is_cheap))
             if following is None or (descent.stalled or steps >= MAX_STEPS) and not self._runs_to_a_budget:
@@ -144,7 +144,7 @@ class Search:
             centre = following
         return self._short_of_tolerance(centre)
 
-    def _verdict(self, centre: Centre, proposal: Proposal, steps: int) -> Result | None:
+    def _verdict(self, centre: Centre, proposal: Proposal, steps: int, slow: bool) -> Result | None:
         estimator, judge, step = self.estimator, self.judge, proposal.step
         if judge.is_solved(centre):
             return self._result(Status.OPTIMAL)
@@ -154,7 +154,7 @@ class Search:
             return self._infeasibility() or outcome.unbounded(estimator, step.x, step.duals)
         if step.status == Status.FAILED:
             return self._short_of_tolerance(centre)
-        if steps and judge.strained(centre) and judge.residual(centre) <= self.tol:
+        if slow and judge.strained(centre) and judge.residual(centre) <= self.tol:
             if judge.is_close(centre) and falls_far_beyond(estimator, proposal, TAIL_STEPS):
                 return self._result(Status.INACCURATE, NO_MINIMISER)
             # A logarithm falls without limit, yet along no ray does it fall at a steady rate.
