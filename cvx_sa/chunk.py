@@ -1,6 +1,8 @@
 """A term on one batch of rows: the linear map from θ to scores, its adjoint and its Gram matrix."""
 
 import copy
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from cvx_sa.losses.base import Curvature
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch, read, row_count
 
+GRAM_ENTRIES = 2**19
 SPARSE_SHARE = 0.08  # with more nonzeros than this, dense products are faster
 
 
@@ -35,12 +38,15 @@ class Chunk:
         taken = copy.copy(self)
         taken.count = len(rows)
         taken.weight, taken.offset, taken.tilt = pick(self.weight), pick(self.offset), pick(self.tilt)
-        taken._data = [None if data is None else data[rows] for data in self._data]
+        taken._data = [None if data is None else _rows(data, rows) for data in self._data]
         taken._scales = [pick(scale) for scale in self._scales]
         return taken
 
     def scores(self, theta: Array) -> Array:
-        return self.moves(theta[None])[0] + self.offset
+        z = self.moves(theta[None])[0]
+        if not _is(self.offset, 0.0):
+            z += self.offset
+        return z
 
     def moves(self, directions: Array) -> Array:
         """The change in the scores along each of several directions in θ, in one read of the data."""
@@ -52,7 +58,7 @@ class Chunk:
             block = directions[:, start:stop].reshape(-1, part.width)
             move = (block.copy() if data is None else block @ data.T).reshape(count, len(part.scores), -1)
             if not _is(scale, 1.0):
-                move = move * scale
+                move = move * scale if data is None else np.multiply(move, scale, out=move)
             if total is None and part.scores == everywhere and move.shape[2] == self.count:
                 total = move
             else:
@@ -68,7 +74,7 @@ class Chunk:
         for part, data, scale in zip(self.term.parts, self._data, self._scales, strict=True):
             own = slopes if part.scores == tuple(range(len(slopes))) else slopes[list(part.scores)]
             own = own if _is(scale, 1.0) else own * scale
-            pieces.append(own.sum(axis=1) if data is None else (own @ data).ravel())
+            pieces.append(own.sum(axis=1) if data is None else _product(own, data).ravel())
         return np.concatenate(pieces)
 
     def losses(self, z: Array) -> tuple[Array, Array]:
@@ -89,8 +95,20 @@ class Chunk:
         self, curvature: Array | Curvature, weight: Array | float = 1.0, precision: Any = np.float64
     ) -> Array:
         """Σ_i weight_i·J_iᵀ curvature_i J_i, where J_i is the Jacobian of row i's scores in θ."""
+        size = max(GRAM_ENTRIES // len(self.term.shift), 1000)
         if not isinstance(curvature, Curvature):
-            return _square(self._assemble(np.sqrt(weight * curvature)[None], None, precision)[0])
+            factors = np.sqrt(weight * curvature)
+            if precision is np.float64 and self._is_plain and factors.size and factors.min() == factors.max():
+                return factors[0] ** 2 * self._plain_gram()
+            return _square(self._assemble(factors[None], None, precision)[0])
+        if self.count > size:  # the Jacobian of several scores is many times the size of the data
+            weight, blocks = (
+                np.broadcast_to(weight, self.count),
+                np.array_split(np.arange(self.count), self.count // size + 1),
+            )
+            return reduce(
+                add, (self.take(rows).gram(curvature.take(rows), weight[rows], precision) for rows in blocks)
+            )
         total = curvature.sign * _square(
             self._assemble(np.sqrt(weight) * curvature.vector, None, precision)[0]
         )
@@ -104,6 +122,17 @@ class Chunk:
     def jacobians(self) -> list[Matrix]:
         """For each score, the matrix whose row i is the gradient in θ of row i's score."""
         return [self.jacobian(np.outer(unit, np.ones(self.count))) for unit in np.eye(self.term.scores)]
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the Jacobian is dense data side by side, with no scale for each row."""
+        return not any(map(sp.issparse, self._data)) and not any(map(np.ndim, self._scales))
+
+    def _plain_gram(self) -> Array:
+        """Without a copy of the data."""
+        blocks = [np.ones((self.count, 1)) if data is None else data for data in self._data]
+        scales = np.repeat(self._scales, [block.shape[1] for block in blocks])
+        return np.block([[left.T @ right for right in blocks] for left in blocks]) * np.outer(scales, scales)
 
     def _assemble(
         self, factors: Array, only: int | None, precision: Any = np.float64
@@ -127,6 +156,15 @@ class Chunk:
             np.multiply(dense(data), factor[:, None], out=matrix[:, start : start + data.shape[1]])
             start += data.shape[1]
         return matrix, columns
+
+
+def _product(left: Array, data: Matrix) -> Array:
+    """matmul keeps the interpreter's lock when its result is small, and dot copies what is not contiguous."""
+    return np.dot(left, data) if isinstance(data, np.ndarray) and data.flags.c_contiguous else left @ data
+
+
+def _rows(data: Matrix, rows: Array) -> Matrix:
+    return data.take(rows, axis=0) if isinstance(data, np.ndarray) and data.flags.c_contiguous else data[rows]
 
 
 def _by_score(values: Any) -> Any:

@@ -103,6 +103,7 @@ class Model:
     terms: tuple[Term, ...] = ()
     noisy: tuple[NoisyTerm, ...] = ()
     start: Array | None = None  # a guess at x, feasible or not; it puts each perspective's scale above zero
+    parametric: bool = False  # whether it has Parameters, and so is likely to be solved again
 
     @property
     def is_stored(self) -> bool:

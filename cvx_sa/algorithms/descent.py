@@ -88,6 +88,8 @@ class Descent:
             if rise <= -SUFFICIENT * length * predicted or (predicted <= noise and rise <= 0):
                 self._relax(length, proposal)
                 return estimator.accept(trial, centre)
+            for tracker in estimator.trackers:
+                tracker.even = False  # the sample may have missed a row that matters
             if attempt == 1 and self._pin_violated(centre, trial):
                 return centre
             if attempt == (1 if estimator.stage.final else 3):

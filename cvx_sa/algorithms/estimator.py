@@ -1,6 +1,6 @@
 """The sampling side of a solve: passes over a stage's rows, and the local models made from them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -12,7 +12,7 @@ from cvx_sa.algorithms.density import density
 from cvx_sa.algorithms.fold import Request, Summary, fold
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.remainders import LiveRows
-from cvx_sa.algorithms.stages import Stage, all_rows, tables
+from cvx_sa.algorithms.stages import Stage, all_rows, stages, tables
 from cvx_sa.algorithms.subproblem import Local
 from cvx_sa.algorithms.tracker import Tracker
 from cvx_sa.arrays import Array
@@ -29,10 +29,16 @@ class Estimator:
     def __init__(self, model: Model, monitor: Monitor, workers: Workers):
         self.model, self.monitor, self.workers = model, monitor, workers
         self.rng = np.random.default_rng(monitor.options.seed)
-        self.trackers = [Tracker(term, term) for term in model.terms]
+        self.trackers = [Tracker(term, term, model.parametric) for term in model.terms]
         self.stage = all_rows(model.terms)
         self._tables = tables(model.terms)
         self.first_stage = self._known_finite = False
+
+    def stages(self) -> Iterable[Stage]:
+        exact = all(tracker.wants_exact_hessian for tracker in self.trackers)
+        if exact and self.monitor.rows_left >= self.stage.size:
+            return [self.stage]
+        return stages(self.model.terms, self.rng, self.monitor)
 
     def begin(self, stage: Stage, x: Array, first: bool) -> None:
         self.stage, self.first_stage = stage, first
@@ -66,7 +72,7 @@ class Estimator:
     def accept(self, centre: Centre, before: Centre | None = None) -> Centre:
         for k, tracker in enumerate(self.trackers):
             last = None if before is None else (before.requests[k].theta, before.summaries[k].gradient)
-            tracker.learn(centre.requests[k], centre.summaries[k], last)
+            tracker.learn(centre.requests[k], centre.summaries[k], self.rows(tracker).count, last)
             if tracker.approaching and (band := centre.summaries[k].live) is not None:
                 chunk = Chunk(tracker.term, self.rows(tracker).take(band.indices))
                 self._visit_some(chunk.count)

@@ -14,7 +14,7 @@ from cvx_sa.rows.stored import Rows
 PILOT_ROWS = 1000
 PILOT_ROWS_PER_UNKNOWN = 16
 GROWTH = 16
-SAMPLE_ENTRIES = 2**24  # the most that is copied into memory
+SAMPLE_ENTRIES = (4_000_000, 2**24)  # past the first, a sample grows more slowly; past the second, not at all
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,12 @@ def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) ->
         pilot = min(max(PILOT_ROWS, PILOT_ROWS_PER_UNKNOWN * width), max(monitor.rows_left / 8, 1))
         size = max(
             pilot,
-            min(rows.count / GROWTH, SAMPLE_ENTRIES / width, rows.sample_limit(width), monitor.rows_left / 8),
+            min(
+                rows.count / GROWTH,
+                np.clip(rows.count * width / 64, *SAMPLE_ENTRIES) / width,
+                rows.sample_limit(width),
+                monitor.rows_left / 8,
+            ),
         )
         samples[rows] = rows if rows.count <= 3 * pilot else _sample(rows, int(size), rng, monitor)
         pilots[rows] = (

@@ -13,7 +13,7 @@ from cvx_sa.algorithms.feasibility import constraints_of
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.proposal import Proposal
 from cvx_sa.algorithms.rays import falls_far_beyond
-from cvx_sa.algorithms.stages import stages, tables
+from cvx_sa.algorithms.stages import tables
 from cvx_sa.algorithms.stopping import Judge
 from cvx_sa.algorithms.subproblem import Step, nearest_feasible
 from cvx_sa.algorithms.warm import Memory
@@ -82,7 +82,7 @@ class Search:
             if isinstance(memory, Memory) and memory.fits(self.model):
                 return self._finish(memory.resume(self.estimator, self.x), memory.step)
             accepted = self.x
-            for position, stage in enumerate(stages(self.model.terms, self.estimator.rng, self.monitor)):
+            for position, stage in enumerate(self.estimator.stages()):
                 self.estimator.begin(stage, self.x, first=position == 0)
                 try:
                     centre = self.estimator.restart(self.x)

@@ -25,6 +25,7 @@ from cvx_sa.rows.stored import Rows
 LIVE_ROWS = 800
 LIVE_ROWS_PER_UNKNOWN = 14
 EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
+EXACT_SQUARES_WIDTH = 80  # up to here, the Gram matrix of all rows costs less than the passes it saves
 SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
 BAND_ROWS_PER_UNKNOWN = 150
 CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
@@ -34,8 +35,10 @@ CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of 
 class Tracker:
     original: Term
     term: Term  # with the loss that the subproblems use
+    repeated: bool = False  # whether more solves are expected
     metric: Array | None = None  # the Hessian of a smooth loss, or the Gram matrix of a kinked one
     exact_metric: bool = False  # whether every row of the stage went into it
+    metric_rows: float = 0  # how many rows went into it
     curved_rows: int = 0
     well_conditioned: bool = False
     even: bool = False  # whether a sample found all rows alike, so that no sketch is needed
@@ -73,6 +76,11 @@ class Tracker:
         return not self.approaching and (not self.smooth or (self.quadratic and self.exact_metric))
 
     @property
+    def wants_exact_hessian(self) -> bool:
+        """With it, a sum of squares needs no further pass, in this solve or the next."""
+        return self.quadratic and (self.repeated or self.width <= EXACT_SQUARES_WIDTH)
+
+    @property
     def width(self) -> int:
         return len(self.term.shift)
 
@@ -81,14 +89,13 @@ class Tracker:
         return int(self.effort * (LIVE_ROWS + LIVE_ROWS_PER_UNKNOWN * self.width))
 
     def use_loss(self, loss: Loss) -> None:
-        self.term = replace(self.term, loss=loss)
+        self.term, self.metric_rows = replace(self.term, loss=loss), 0
 
     def carried_over(self, term: Term) -> "Tracker":
-        """For a warm start on the same rows. Solved twice, a sum of squares is worth its exact Hessian."""
-        effort = np.inf if self.quadratic else 1.0
+        """For a warm start on the same rows."""
         if term is self.original:
-            return replace(self, effort=effort, approaching=self.density is not None)
-        return Tracker(term, replace(term, loss=self.term.loss), self.metric, effort=effort)
+            return replace(self, repeated=True, effort=1.0, approaching=self.density is not None)
+        return Tracker(term, replace(term, loss=self.term.loss), True, self.metric)
 
     def begin_stage(self, count: int, first: bool, final: bool, scores: Callable[[], Array]) -> None:
         """`scores` gives those of some of the stage's rows."""
@@ -97,7 +104,7 @@ class Tracker:
             self.term, self.metric = self.original, self.metric if self.smooth else None
         loss = self.term.loss
         self.approaching = isinstance(loss, Hinge) and not first and count > 1.5 * self.live_rows
-        self.density, self.steepness = None, 1.0
+        self.density, self.steepness, self.even = None, 1.0, self.even and final
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
         if first and not final and isinstance(loss, Hinge) and self.width >= SOFT_PILOT_WIDTH:
@@ -134,12 +141,12 @@ class Tracker:
             live_rows = count if count <= 1.5 * self.live_rows else self.live_rows
             # Far rows need no stand-ins where curvature speaks for them, or where they add nothing.
             steepness = np.inf if self.smooth or self.constraint else self.steepness
-        curvature_rows, final = 0.0, count == cast(Rows, term.rows).count
-        stale = refresh if self.smooth else step is None and not (final and self.even)
-        if (self.metric is None or stale) and not (self.quadratic and self.exact_metric):
-            curvature_rows = self._curvature_rows(count) if self.smooth or live_rows else 0.0
+        final = count == cast(Rows, term.rows).count
+        curvature_rows = self._curvature_rows(count, final) if self.smooth or live_rows else 0.0
+        if self.metric is not None and not self._wants_metric(refresh, step is None, curvature_rows):
+            curvature_rows = 0.0
         sampling = 0 < curvature_rows < count or 0 < live_rows < count
-        sketched = (sampling and not self.even) if final else bool(curvature_rows or sampling)
+        sketched = not self.even and (sampling or (curvature_rows and not final))
         return Request(
             term,
             term.theta(x),
@@ -152,10 +159,13 @@ class Tracker:
             step=term.coefficients @ step if step is not None and self.asymptotic and final else None,
         )
 
-    def learn(self, request: Request, summary: Summary, before: tuple[Array, Array] | None) -> None:
+    def learn(
+        self, request: Request, summary: Summary, count: int, before: tuple[Array, Array] | None
+    ) -> None:
         """Takes in an accepted point. `before` is the last one's θ and gradient."""
         if summary.hessian is not None:
             self.metric, self.curved_rows = summary.hessian, summary.curved_rows
+            self.metric_rows = min(request.curvature_rows, count)
             self.exact_metric = request.curvature_rows == np.inf and not request.single
             self.well_conditioned = is_well_conditioned(self.metric)
         elif self.smooth and not self.bounds_below and before is not None and self.metric is not None:
@@ -188,11 +198,21 @@ class Tracker:
             chosen.threshold == np.inf,
         )
 
-    def _curvature_rows(self, count: int) -> float:
-        """A sample that costs about half a pass, which balances its cost against the passes that it saves."""
+    def _wants_metric(self, refresh: bool, restarting: bool, rows: float) -> bool:
+        """Where rows are all alike, a large sample's metric serves for all of them."""
+        if not self.smooth:
+            return restarting and not self.even
+        if self.quadratic and self.exact_metric:
+            return False
+        return refresh and not (restarting and self.even and 2 * self.metric_rows >= rows)
+
+    def _curvature_rows(self, count: int, final: bool) -> float:
+        """On all rows, a sample that costs about half a pass: that balances it against the passes it saves."""
+        if self.wants_exact_hessian if final else self.even and self.smooth:
+            return np.inf
         rows: float = CURVATURE_ROWS_PER_UNKNOWN * self.width
-        if self.smooth:
-            rows = self.effort * max(rows, 12 * (count + 100_000) / (self.width + 70))
+        if self.smooth and final:
+            rows = self.effort * max(rows, 10 * (count + 100_000) / (self.width + 70))
         return np.inf if 2 * rows > count else rows
 
     def _sketch(self, rng: np.random.Generator) -> Array:

@@ -48,7 +48,7 @@ class Compiler:
 
     def __init__(self, problem: Any, gp: bool = False):
         require_convex(problem, gp)
-        self._problem, self._gp = problem, gp
+        self._problem, self._gp, self._parametric = problem, gp, bool(problem.parameters())
         self._lower()
 
     def _lower(self) -> None:
@@ -131,7 +131,9 @@ class Compiler:
         )
         guess = start(own if warm_start else [], small.scales, found.drafts, size)
         return Compiled(
-            model=Model(assembly.program, tuple(map(term, found.drafts)), tuple(noisy), guess),
+            model=Model(
+                assembly.program, tuple(map(term, found.drafts)), tuple(noisy), guess, self._parametric
+            ),
             sign=self._sign,
             is_tight=is_tight and size == declared,
             misses=list(walk.misses.found.values()),

@@ -15,7 +15,7 @@ from cvx_sa.rows.threads import Workers
 
 S = TypeVar("S")
 
-CHUNK_ENTRIES = 2**19  # a chunk stays in cache between the product and its adjoint
+CHUNK_ENTRIES = 2**20  # a chunk stays in cache between the product and its adjoint
 CHUNK_ROWS = (256, 2**15)
 
 
