@@ -94,6 +94,10 @@ class Centre:
             for request, summary in self._pairs
         )
 
+    def tangent(self, k: int) -> tuple[Array, Array]:
+        """A term's θ and gradient."""
+        return self.requests[k].theta, self.summaries[k].gradient
+
     def penalty(self, prices: Prices) -> float:
         sums = sum(price * self.excesses[bound] for bound, price in prices.sums.items())
         return sums + sum(price * self.summaries[k].excess for k, price in prices.rows.items())

@@ -71,8 +71,9 @@ class Estimator:
 
     def accept(self, centre: Centre, before: Centre | None = None) -> Centre:
         for k, tracker in enumerate(self.trackers):
-            last = None if before is None else (before.requests[k].theta, before.summaries[k].gradient)
-            tracker.learn(centre.requests[k], centre.summaries[k], self.rows(tracker).count, last)
+            tracker.learn(centre.requests[k], centre.summaries[k], self.rows(tracker).count)
+            if before is not None and centre.summaries[k].hessian is None:
+                tracker.correct(before.tangent(k), centre.tangent(k))
             if tracker.approaching and (band := centre.summaries[k].live) is not None:
                 chunk = Chunk(tracker.term, self.rows(tracker).take(band.indices))
                 self._visit_some(chunk.count)

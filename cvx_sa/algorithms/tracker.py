@@ -159,20 +159,24 @@ class Tracker:
             step=term.coefficients @ step if step is not None and self.asymptotic and final else None,
         )
 
-    def learn(
-        self, request: Request, summary: Summary, count: int, before: tuple[Array, Array] | None
-    ) -> None:
-        """Takes in an accepted point. `before` is the last one's θ and gradient."""
+    def learn(self, request: Request, summary: Summary, count: int) -> None:
+        """Takes in the fold of an accepted point."""
         if summary.hessian is not None:
             self.metric, self.curved_rows = summary.hessian, summary.curved_rows
             self.metric_rows = min(request.curvature_rows, count)
             self.exact_metric = request.curvature_rows == np.inf and not request.single
             self.well_conditioned = is_well_conditioned(self.metric)
-        elif self.smooth and not self.bounds_below and before is not None and self.metric is not None:
-            self.metric = _bfgs(self.metric, request.theta - before[0], summary.gradient - before[1])
-        self.even = self.well_conditioned and (
-            self.even if request.sketch is None else summary.unevenness < EVEN
-        )
+        self.even = self.well_conditioned and (self.even if request.sketch is None else summary.unevenness < EVEN)
+
+    def correct(self, before: tuple[Array, Array], after: tuple[Array, Array]) -> None:
+        """A BFGS update from the θ and exact gradient of two points, unless their difference is rounding noise."""
+        if self.metric is None or self.bounds_below or not self.smooth:
+            return
+        step, change = after[0] - before[0], after[1] - before[1]
+        predicted = self.metric @ step
+        expected, seen = step @ predicted, step @ change
+        if 0 < 0.25 * expected < seen < 4 * expected:
+            self.metric = self.metric + np.outer(change, change / seen) - np.outer(predicted, predicted / expected)
 
     def try_harder(self) -> None:
         self.effort, self.even = 2 * self.effort, False
@@ -222,12 +226,3 @@ class Tracker:
             return sketch
         length = np.sqrt(max(self.missed @ self.metric @ self.missed, 1e-200) / len(self.missed))
         return np.vstack([sketch, self.missed / length])
-
-
-def _bfgs(hessian: Array, step: Array, change: Array) -> Array:
-    """Corrects a sampled or older Hessian by an exact change in the gradient, unless that is rounding noise."""
-    predicted = hessian @ step
-    expected, seen = step @ predicted, step @ change
-    if not 0 < 0.25 * expected < seen < 4 * expected:
-        return hessian
-    return hessian + np.outer(change, change / seen) - np.outer(predicted, predicted / expected)
