@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.approximation.pushed import StepLearner
-from cvx_sa.algorithms.coordinates import CoordinateLearner, is_separable
-from cvx_sa.algorithms.learner import Learner, fits
+from cvx_sa.algorithms.coordinates.learner import CoordinateLearner, is_separable
+from cvx_sa.algorithms.streaming.learner import Learner, fits
 from cvx_sa.arrays import Array, dense
 from cvx_sa.compiler import compile_problem
 from cvx_sa.ipm.program import Status

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.fold import Request, fold
 from cvx_sa.algorithms.leverage import leverage_sketch
-from cvx_sa.algorithms.tracker import Tracker
+from cvx_sa.algorithms.stored.fold import Request, fold
+from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.extension import Extended

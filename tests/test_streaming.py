@@ -11,7 +11,7 @@ from scipy.stats import norm, poisson
 
 from benchmarks import streams as known
 from cvx_sa import SA_IPM, Online, Stream, chance, expectation, sample_average
-from cvx_sa.algorithms import streaming
+from cvx_sa.algorithms.streaming import loop as streaming
 from examples import streamed_portfolio
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

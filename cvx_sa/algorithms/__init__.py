@@ -12,10 +12,10 @@ def solve(model: Model, options: Options, previous: Result | None = None) -> Res
 
         return solve_by_approximation(model, options)
     if not model.is_stored:
-        from cvx_sa.algorithms.streaming import solve_stream
+        from cvx_sa.algorithms.streaming.loop import solve_stream
 
         return solve_stream(model, options)
-    from cvx_sa.algorithms.stored import solve_stored
+    from cvx_sa.algorithms.stored.search import solve_stored
     from cvx_sa.algorithms.wide import is_wide, solve_wide
 
     return (solve_wide if is_wide(model) else solve_stored)(model, options, previous)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.stages import tables
-from cvx_sa.algorithms.stored import solve_stored
+from cvx_sa.algorithms.stored.search import solve_stored
+from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.wide.solver import STALLED, solve_without_matrix
 from cvx_sa.algorithms.wide.sums import FEW_ROWS
 from cvx_sa.ipm.program import Status

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvx_sa.algorithms.monitor import Monitor
-from cvx_sa.algorithms.stages import tables
-from cvx_sa.algorithms.stored import NO_MINIMISER
-from cvx_sa.algorithms.subproblem import nearest_feasible
+from cvx_sa.algorithms.step.subproblem import nearest_feasible
+from cvx_sa.algorithms.stored.search import NO_MINIMISER
+from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minimise
 from cvx_sa.algorithms.wide.objective import Objective, Point, Tables
 from cvx_sa.algorithms.wide.sums import KinkedSum

@@ -54,9 +54,9 @@ class CoordinateLearner:
     """For a model that `is_separable`."""
 
     def __init__(self, model: Model, options: Options, state: Mapping[str, Array] | None = None):
-        from cvx_sa.algorithms import coordinate_kernels
+        from cvx_sa.algorithms.coordinates import kernels
 
-        self._kernels = coordinate_kernels
+        self._kernels = kernels
         self._term, self._small, small = model.terms[0], model.small, model.small
         self._shifted = bool(self._term.shift.any())
         self._scaled = bool(np.any(self._term.coefficients.data != 1))

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvx_sa.algorithms.centre import Centre
-from cvx_sa.algorithms.estimator import Estimator
-from cvx_sa.algorithms.fold import Request
-from cvx_sa.algorithms.proposal import Proposal
-from cvx_sa.algorithms.stages import all_rows
+from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.fold import Request
+from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.algorithms.stored.stages import all_rows
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Duals, Status
 from cvx_sa.report import Result, TermResult

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvx_sa.algorithms.centre import Centre, Prices
-from cvx_sa.algorithms.estimator import Estimator
-from cvx_sa.algorithms.proposal import Proposal
-from cvx_sa.algorithms.rays import is_unbounded_along
-from cvx_sa.algorithms.subproblem import Step, solve_subproblem
+from cvx_sa.algorithms.step.subproblem import Step, solve_subproblem
+from cvx_sa.algorithms.stored.centre import Centre, Prices
+from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.algorithms.stored.rays import is_unbounded_along
 from cvx_sa.ipm.program import Status
 
 SUFFICIENT = 1e-4  # of the predicted decrease

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cvx_sa.algorithms.centre import Centre
-from cvx_sa.algorithms.estimator import Estimator
-from cvx_sa.algorithms.subproblem import Step
-from cvx_sa.algorithms.tracker import Tracker
+from cvx_sa.algorithms.step.subproblem import Step
+from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 from cvx_sa.model import Model
 

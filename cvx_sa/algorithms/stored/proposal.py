@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from cvx_sa.algorithms.centre import Centre, Prices
-from cvx_sa.algorithms.remainders import LiveRows
-from cvx_sa.algorithms.subproblem import Step
+from cvx_sa.algorithms.step.remainders import LiveRows
+from cvx_sa.algorithms.step.subproblem import Step
+from cvx_sa.algorithms.stored.centre import Centre, Prices
 
 
 @dataclass(frozen=True)

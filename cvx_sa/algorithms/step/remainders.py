@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import lapack, solve_triangular
 
-from cvx_sa.algorithms.builder import Builder, Row
-from cvx_sa.algorithms.live import merge_duplicates
+from cvx_sa.algorithms.step.builder import Builder, Row
+from cvx_sa.algorithms.step.merging import merge_duplicates
 from cvx_sa.arrays import Array, Matrix, scale_rows
 from cvx_sa.ipm.program import Duals, Hinges
 from cvx_sa.losses.base import KinkedLoss

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from cvx_sa.algorithms.centre import Centre
-from cvx_sa.algorithms.estimator import Estimator
-from cvx_sa.algorithms.proposal import Proposal
+from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.model import Model
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35% too large

@@ -5,18 +5,18 @@ from itertools import count
 
 import numpy as np
 
-from cvx_sa.algorithms import outcome
-from cvx_sa.algorithms.centre import Centre
-from cvx_sa.algorithms.descent import Descent
-from cvx_sa.algorithms.estimator import Estimator
-from cvx_sa.algorithms.feasibility import constraints_of
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
-from cvx_sa.algorithms.proposal import Proposal
-from cvx_sa.algorithms.rays import falls_far_beyond
-from cvx_sa.algorithms.stages import tables
-from cvx_sa.algorithms.stopping import Judge
-from cvx_sa.algorithms.subproblem import Step, nearest_feasible
-from cvx_sa.algorithms.warm import Memory
+from cvx_sa.algorithms.step.subproblem import Step, nearest_feasible
+from cvx_sa.algorithms.stored import outcome
+from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.descent import Descent
+from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.feasibility import constraints_of
+from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.algorithms.stored.rays import falls_far_beyond
+from cvx_sa.algorithms.stored.stages import tables
+from cvx_sa.algorithms.stored.stopping import Judge
+from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm import solver
 from cvx_sa.ipm.program import Solution, Status

@@ -3,9 +3,9 @@
 import numpy as np
 
 from cvx_sa.algorithms.approximation import solve_by_approximation
-from cvx_sa.algorithms.coordinates import ENDLESS_CAP, is_separable, solve_by_coordinates
-from cvx_sa.algorithms.learner import FOLD_ROWS, Learner, fits
+from cvx_sa.algorithms.coordinates.learner import ENDLESS_CAP, is_separable, solve_by_coordinates
 from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.streaming.learner import FOLD_ROWS, Learner, fits
 from cvx_sa.model import Model
 from cvx_sa.options import Options
 from cvx_sa.report import Result

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cvx_sa.algorithms.live import TIE, Candidates
+from cvx_sa.algorithms.stored.live import TIE, Candidates
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import Curvature, KinkedLoss, SmoothLoss

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cvx_sa.algorithms.centre import Centre
-from cvx_sa.algorithms.estimator import Estimator
-from cvx_sa.algorithms.fold import Request
-from cvx_sa.algorithms.proposal import Proposal
+from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.fold import Request
+from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import KinkedLoss, Loss
 from cvx_sa.losses.piecewise_linear import Nonpositive

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvx_sa.algorithms.leverage import leverage_sketch
-from cvx_sa.algorithms.softening import band_width, has_domain, softened, tied_weight
-from cvx_sa.algorithms.tally import Tally, diagonal_blocks, fold, metric
+from cvx_sa.algorithms.streaming.softening import band_width, has_domain, softened, tied_weight
+from cvx_sa.algorithms.streaming.tally import Tally, diagonal_blocks, fold, metric
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.model import Term

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.builder import Builder
-from cvx_sa.algorithms.remainders import Inverse, LiveRows, add_live_rows, add_quadratic, add_root
+from cvx_sa.algorithms.step.builder import Builder
+from cvx_sa.algorithms.step.remainders import Inverse, LiveRows, add_live_rows, add_quadratic, add_root
 from cvx_sa.arrays import Array
 from cvx_sa.ipm import solver
 from cvx_sa.ipm.program import Duals, Program, Solution, Status

@@ -7,14 +7,14 @@ from typing import cast
 
 import numpy as np
 
-from cvx_sa.algorithms.centre import Centre
-from cvx_sa.algorithms.density import density
-from cvx_sa.algorithms.fold import Request, Summary, fold
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
-from cvx_sa.algorithms.remainders import LiveRows
-from cvx_sa.algorithms.stages import Stage, all_rows, stages, tables
-from cvx_sa.algorithms.subproblem import Local
-from cvx_sa.algorithms.tracker import Tracker
+from cvx_sa.algorithms.step.remainders import LiveRows
+from cvx_sa.algorithms.step.subproblem import Local
+from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.density import density
+from cvx_sa.algorithms.stored.fold import Request, Summary, fold
+from cvx_sa.algorithms.stored.stages import Stage, all_rows, stages, tables
+from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.extension import widened

@@ -12,9 +12,9 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
-from cvx_sa.algorithms.surrogate import solve_tallies
-from cvx_sa.algorithms.tally import Tally
-from cvx_sa.algorithms.track import Track
+from cvx_sa.algorithms.streaming.surrogate import solve_tallies
+from cvx_sa.algorithms.streaming.tally import Tally
+from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model

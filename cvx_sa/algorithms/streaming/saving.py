@@ -7,8 +7,8 @@ from dataclasses import fields
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.tally import Tally
-from cvx_sa.algorithms.track import Stage, Track
+from cvx_sa.algorithms.streaming.tally import Tally
+from cvx_sa.algorithms.streaming.track import Stage, Track
 from cvx_sa.arrays import Array
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch

@@ -6,11 +6,11 @@ from typing import cast
 
 import numpy as np
 
-from cvx_sa.algorithms.density import Density
-from cvx_sa.algorithms.fold import Request, Summary
 from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
-from cvx_sa.algorithms.live import TIE
-from cvx_sa.algorithms.remainders import LiveRows
+from cvx_sa.algorithms.step.remainders import LiveRows
+from cvx_sa.algorithms.stored.density import Density
+from cvx_sa.algorithms.stored.fold import Request, Summary
+from cvx_sa.algorithms.stored.live import TIE
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
@@ -166,7 +166,9 @@ class Tracker:
             self.metric_rows = min(request.curvature_rows, count)
             self.exact_metric = request.curvature_rows == np.inf and not request.single
             self.well_conditioned = is_well_conditioned(self.metric)
-        self.even = self.well_conditioned and (self.even if request.sketch is None else summary.unevenness < EVEN)
+        self.even = self.well_conditioned and (
+            self.even if request.sketch is None else summary.unevenness < EVEN
+        )
 
     def correct(self, before: tuple[Array, Array], after: tuple[Array, Array]) -> None:
         """A BFGS update from the θ and exact gradient of two points, unless their difference is rounding noise."""
@@ -176,7 +178,9 @@ class Tracker:
         predicted = self.metric @ step
         expected, seen = step @ predicted, step @ change
         if 0 < 0.25 * expected < seen < 4 * expected:
-            self.metric = self.metric + np.outer(change, change / seen) - np.outer(predicted, predicted / expected)
+            self.metric = (
+                self.metric + np.outer(change, change / seen) - np.outer(predicted, predicted / expected)
+            )
 
     def try_harder(self) -> None:
         self.effort, self.even = 2 * self.effort, False

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cvx_sa.algorithms.live import TIE, Candidates
+from cvx_sa.algorithms.stored.live import TIE, Candidates
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 

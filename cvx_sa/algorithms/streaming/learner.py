@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from cvx_sa.algorithms.confidence import Confidence
-from cvx_sa.algorithms.saving import batch_arrays, saved_batch, saved_track, track_arrays
-from cvx_sa.algorithms.softening import can_soften
-from cvx_sa.algorithms.subproblem import nearest_feasible
-from cvx_sa.algorithms.surrogate import solve_pilot, solve_tallies
-from cvx_sa.algorithms.track import Track
+from cvx_sa.algorithms.step.subproblem import nearest_feasible
+from cvx_sa.algorithms.streaming.confidence import Confidence
+from cvx_sa.algorithms.streaming.saving import batch_arrays, saved_batch, saved_track, track_arrays
+from cvx_sa.algorithms.streaming.softening import can_soften
+from cvx_sa.algorithms.streaming.surrogate import solve_pilot, solve_tallies
+from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model, Term

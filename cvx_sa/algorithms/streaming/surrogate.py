@@ -9,12 +9,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.leverage import leverage_sketch
-from cvx_sa.algorithms.remainders import square_root
-from cvx_sa.algorithms.softening import has_domain
-from cvx_sa.algorithms.stored import solve_stored
-from cvx_sa.algorithms.subproblem import Local, solve_subproblem
-from cvx_sa.algorithms.tally import Tally, metric
-from cvx_sa.algorithms.track import Track
+from cvx_sa.algorithms.step.remainders import square_root
+from cvx_sa.algorithms.step.subproblem import Local, solve_subproblem
+from cvx_sa.algorithms.stored.search import solve_stored
+from cvx_sa.algorithms.streaming.softening import has_domain
+from cvx_sa.algorithms.streaming.tally import Tally, metric
+from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.piecewise_linear import Nonpositive

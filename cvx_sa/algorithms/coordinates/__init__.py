@@ -1,0 +1,1 @@
+"""The learner for wide, sparse streams."""

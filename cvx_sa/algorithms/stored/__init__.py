@@ -1,0 +1,1 @@
+"""Sample, fold, step: the algorithm for stored rows. `search` holds its loops."""

@@ -1,0 +1,1 @@
+"""The algorithm for streams: each batch is folded once into a d × d summary."""
