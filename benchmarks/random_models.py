@@ -30,7 +30,13 @@ class RowLoss:
 
 
 LOSSES = {
-    "squares": RowLoss("real", lambda z, y, _: cp.square(z - y), lambda z, y, _: 2 * (z - y), lambda z, y, _: 2 + 0 * z, degree=2),
+    "squares": RowLoss(
+        "real",
+        lambda z, y, _: cp.square(z - y),
+        lambda z, y, _: 2 * (z - y),
+        lambda z, y, _: 2 + 0 * z,
+        degree=2,
+    ),
     "huber": RowLoss(
         "real",
         lambda z, y, limit: cp.huber(z - y, limit) / limit,
@@ -51,9 +57,22 @@ LOSSES = {
         lambda z, y, _: -2 * y * np.maximum(1 - y * z, 0),
         lambda z, y, _: 2.0 * (y * z < 1),
     ),
-    "poisson": RowLoss("count", lambda z, y, _: cp.exp(z) - cp.multiply(y, z), lambda z, y, _: np.exp(z) - y, lambda z, y, _: np.exp(z)),
-    "log": RowLoss("none", lambda z, y, _: -cp.log(1 + z), lambda z, y, _: -1 / (1 + z), lambda z, y, _: (1 + z) ** -2.0),
-    "absolute": RowLoss("real", lambda z, y, _: cp.abs(z - y), lambda z, y, _: np.sign(z - y), kink=lambda z, y: abs(z - y), degree=1),
+    "poisson": RowLoss(
+        "count",
+        lambda z, y, _: cp.exp(z) - cp.multiply(y, z),
+        lambda z, y, _: np.exp(z) - y,
+        lambda z, y, _: np.exp(z),
+    ),
+    "log": RowLoss(
+        "none", lambda z, y, _: -cp.log(1 + z), lambda z, y, _: -1 / (1 + z), lambda z, y, _: (1 + z) ** -2.0
+    ),
+    "absolute": RowLoss(
+        "real",
+        lambda z, y, _: cp.abs(z - y),
+        lambda z, y, _: np.sign(z - y),
+        kink=lambda z, y: abs(z - y),
+        degree=1,
+    ),
     "pinball": RowLoss(
         "real",
         lambda z, y, _: cp.maximum(0.9 * (y - z), 0.1 * (z - y)),
@@ -61,8 +80,13 @@ LOSSES = {
         kink=lambda z, y: abs(z - y),
         degree=1,
     ),
-    "hinge": RowLoss("label", lambda z, y, _: cp.pos(1 - cp.multiply(y, z)), lambda z, y, _: -y * (y * z < 1), kink=lambda z, y: abs(1 - y * z)),
-}  # fmt: skip
+    "hinge": RowLoss(
+        "label",
+        lambda z, y, _: cp.pos(1 - cp.multiply(y, z)),
+        lambda z, y, _: -y * (y * z < 1),
+        kink=lambda z, y: abs(1 - y * z),
+    ),
+}
 ROLES = ("objective", "limit", "row constraints", "minimax")
 PENALTIES = ("none", "l1", "ridge", "elastic net")
 CONSTRAINTS = ("none", "box", "simplex", "linear", "ball", "no interior")

@@ -1,11 +1,14 @@
 """Small problems, where overhead rules: SA_IPM against Clarabel, both through CVXPY, and the import."""
 
 import argparse
+import compileall
 import subprocess
 import sys
+from pathlib import Path
 
 import cvxpy as cp
 
+import cvx_sa
 from benchmarks.families import FAMILIES, make
 from benchmarks.timing import duration, print_header, print_row, solve_cold, times
 
@@ -26,6 +29,7 @@ def main(arguments=None):
         difference = abs(instance.objective(ours.w) / instance.objective(exact.w) - 1)
         seconds = duration(ours.seconds), duration(exact.seconds)
         print_row(name, *seconds, times(exact.seconds / ours.seconds), f"{difference:.0e}")
+    compileall.compile_dir(Path(cvx_sa.__file__).parent, quiet=1)  # as an installation does
     added = min(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3))
     print(f"\n`import cvx_sa` adds {duration(added)} to `import cvxpy`.")
 

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import cvxpy as cp
 
 from benchmarks.random_models import WHOLE_ROWS, RandomModel, Verdict, draw_recipe, judge
+from benchmarks.timing import print_header
 from cvx_sa import SA_IPM
 
 HANG = 60  # seconds
@@ -53,10 +54,8 @@ def main() -> int:
             results.append((ours, theirs))
             if not ours.solved:
                 print(recipe, ours.status, ours.fault, file=sys.stderr, flush=True)
-    print(
-        "| Solver | Models | Solved | Wrong optimal or gap | Wrong infeasible or unbounded | Crash or limit | No reference |"
-    )
-    print("|---|---|---|---|---|---|---|")
+    wrong = "Wrong optimal or gap", "Wrong infeasible or unbounded"
+    print_header("Solver", "Models", "Solved", *wrong, "Crash or time limit", "No reference")
     print(table_row("SA_IPM", [ours for ours, _ in results]))
     if small := [pair for pair in results if pair[1] is not None]:
         print(table_row(f"SA_IPM, up to {WHOLE_ROWS:,} rows", [ours for ours, _ in small]))

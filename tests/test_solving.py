@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cvxpy as cp
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_info
 
 from benchmarks.families import make
 from cvx_sa import SA_IPM
@@ -121,8 +121,8 @@ def test_solves_on_several_threads_disturb_nothing():
     alone = [solved(name, rows=40_000)[2] for name in FAMILIES]
     problems = [make(name, rows=40_000, features=8).problem() for name in FAMILIES]
     np.random.seed(5)
-    with threadpool_limits(2), ThreadPoolExecutor(4) as pool:
-        before = threadpool_info()
+    before = threadpool_info()
+    with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda pair: pair[0].solve(solver=SA_IPM), problems))
         assert threadpool_info() == before
     assert np.random.random() == np.random.RandomState(5).random()

@@ -139,7 +139,7 @@ def test_the_bound_covers_the_true_gap_and_is_near_it(make):
 def test_it_stops_by_itself_at_the_tolerance_and_repeats_with_the_seed():
     problem, points = problem_of("lasso"), []
     for seed, tol in (0, 1e-3), (0, 1e-4), (0, 1e-4), (1, 1e-4):
-        report = solved(problem, seed=seed, tol=tol)
+        report = solved(problem, seed=seed, tol=tol, warm_start=False)
         assert problem.status == cp.OPTIMAL and tol / 5 < report.gap / problem.value <= tol
         assert report.history[-1].gap == report.gap and w.value[3] == 0
         points.append(w.value.tolist())

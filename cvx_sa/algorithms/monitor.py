@@ -7,7 +7,7 @@ import numpy as np
 from cvx_sa.options import Options
 from cvx_sa.report import Record, Report
 
-HEADER = f"{'iter':>5} {'objective':>16} {'gap':>9} {'residual':>9} {'mu':>9} {'rows':>11} {'passes':>7} {'time':>8}"
+HEADER = " iter        objective       gap  residual        mu        rows  passes     time"
 
 
 class BudgetEnded(Exception):

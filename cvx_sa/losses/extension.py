@@ -76,7 +76,7 @@ def is_inside(loss: Loss, least: float, greatest: float) -> bool:
 
 
 def widened(loss: Loss, least: float, greatest: float) -> Loss:
-    """The loss with an interval that reaches towards these arguments; an equal one if it cannot or need not."""
+    """The loss with an interval that reaches towards these arguments; an equal one at the limit."""
     if isinstance(loss, Perspective):
         return Perspective(cast(SmoothLoss, widened(loss.inner, least, greatest)))
     if not isinstance(loss, Extended):

@@ -16,7 +16,10 @@ class Norm(SmoothLoss, KinkedLoss):
     def value(self, z: Array) -> Array:
         return np.sqrt(np.einsum("kn,kn->n", z, z))
 
-    distance = recession = value
+    distance = value
+
+    def recession(self, move: Array) -> Array:
+        return self.value(move)
 
     def slope(self, z: Array) -> Array:
         return z * self._inverse(z)

@@ -30,6 +30,7 @@ class _SerialBlas:
         with self._lock:
             if not self._solves:
                 self._limit = self._controller.limit(limits=1, user_api="blas")
+                self._give_up_control()
             self._solves += 1
 
     def __exit__(self, *_: object) -> None:
@@ -37,6 +38,12 @@ class _SerialBlas:
             self._solves -= 1
             if not self._solves:
                 self._limit.restore_original_limits()
+                self._give_up_control()
+
+    def _give_up_control(self) -> None:
+        """threadpoolctl ignores other threads until the one that set a limit leaves a `with` block."""
+        with self._controller.limit():
+            pass
 
 
 serial_blas = _SerialBlas()

@@ -164,9 +164,8 @@ def _own_unknowns(builder: Builder, row: Row, live: LiveRows) -> tuple[Array, Ma
 
 def _less_tangent(row: Row, live: LiveRows, derivative: Inverse) -> Inverse:
     slopes = live.weight * live.loss.slope(live.scores)
-    row.add(
-        live.columns, -sum(slope @ jacobian for slope, jacobian in zip(slopes, live.jacobians, strict=True))
-    )
+    for slope, jacobian in zip(slopes, live.jacobians, strict=True):
+        row.add(live.columns, -slope @ jacobian)
     return lambda duals: derivative(duals) - slopes * row.multiplier(duals)
 
 

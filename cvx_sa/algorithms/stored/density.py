@@ -38,7 +38,7 @@ class Density:
 def density(band: Candidates, chunk: Chunk, typical_score: float, factor: float) -> Density | None:
     """From the rows nearest the kink. Each has a bandwidth in proportion to its reach, so that the few rows
     of a rare column all count."""
-    minority = min(np.count_nonzero(band.scores > 0), np.count_nonzero(band.scores < 0))
+    minority = min(int(np.sum(band.scores > 0)), int(np.sum(band.scores < 0)))
     if minority < FEWEST_PER_UNKNOWN * len(chunk.term.shift) or np.mean(band.keys <= TIE) > MOST_TIES:
         return None
     # In a tail, a band wider than the tail itself would take in the far denser bulk.

@@ -53,7 +53,7 @@ class Descent:
         return proposal
 
     def advance(self, proposal: Proposal, refresh: bool) -> Centre | None:
-        """The next centre, which is the same point with better samples if the step fails. None at a dead end."""
+        """The next centre: the same point with better samples, if the step fails. None at a dead end."""
         estimator, centre, last = self.estimator, proposal.centre, self.last
         if last is not None and last.restoring != proposal.restoring:
             last, self._penalties = None, Prices()
@@ -152,7 +152,7 @@ class Descent:
     def _solve_or_restore(self, centre: Centre, gap: float | None) -> Proposal:
         """Constraints that can only just be met are eased within the tolerance; others are approached.
 
-        A restoration lasts until it has halved the violation, so it cannot take turns with steps that undo it.
+        A restoration lasts until it halves the violation, so it cannot take turns with steps that undo it.
         """
         worst = max((excess / centre.scales[bound] for bound, excess in centre.excesses.items()), default=0.0)
         if self.last is None or not self.last.restoring or worst < max(self._restored_at, self.tol):

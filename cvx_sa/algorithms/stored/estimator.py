@@ -158,7 +158,7 @@ class Estimator:
         return tracker.gram
 
     def tighten(self, centre: Centre) -> bool:
-        """Brings each stand-in for a loss closer to it, where that matters at this point. False if none does."""
+        """Brings each stand-in for a loss closer to it, where that matters here. False if it nowhere does."""
         changed = False
         for tracker, summary in zip(self.trackers, centre.summaries, strict=True):
             loss = widened(tracker.term.loss, summary.least, summary.greatest)

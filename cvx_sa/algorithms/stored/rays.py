@@ -49,8 +49,8 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
             along = replace(term, loss=Recession(term.loss, NOISE * typical), offset=0.0)
             requests[k] = Request(along, move, live_rows=len(move) if tracker.constraint else 0)
     small = estimator.model.small
-    rates: dict[int | None, float] = {None: small.q @ ray + small.l1 @ np.abs(ray)}
-    sizes: dict[int | None, float] = {None: np.abs(small.q) @ np.abs(ray)}
+    rates: dict[int | None, float] = {None: float(small.q @ ray + small.l1 @ np.abs(ray))}
+    sizes: dict[int | None, float] = {None: float(np.abs(small.q) @ np.abs(ray))}
     for k, summary in estimator.fold(requests).items():
         tracker, term = estimator.trackers[k], estimator.trackers[k].term
         if isinstance(term.loss, Nonpositive) and summary.live is not None:

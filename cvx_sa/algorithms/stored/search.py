@@ -25,7 +25,7 @@ from cvx_sa.options import STORED_TOL, Options
 from cvx_sa.report import Result, TermResult
 from cvx_sa.rows.threads import Workers, serial_blas, workers
 
-MAX_SAMPLE_STEPS = 60
+MAX_SAMPLE_STEPS = 24
 MAX_STEPS = 200
 TAIL_STEPS = 30  # Newton steps, each of which divides an exponential tail by e
 NO_MINIMISER = (
@@ -88,7 +88,6 @@ class Search:
                     centre = self.estimator.restart(self.x)
                 except OverflowError:  # a sample's last step is taken on trust
                     centre = self.estimator.restart(accepted)
-                self.judge.note_scale(centre)
                 if not stage.final:
                     accepted = self._approach(centre)
             return self._finish(centre, None)
@@ -102,6 +101,7 @@ class Search:
         estimator, descent = self.estimator, Descent(self.estimator, 1e-6)
         for _ in range(MAX_SAMPLE_STEPS):
             centre = descent.sharpened(centre)
+            self.judge.note_scale(centre)
             self.x, noise = centre.x, estimator.stage.noise * max(centre.magnitude, 1e-6 * self.judge.scale)
             proposal = descent.propose(centre, 0.01 * noise or None)
             self._record(centre, proposal, np.inf)
@@ -123,8 +123,8 @@ class Search:
         """Steps on all rows until they prove a status."""
         estimator, judge = self.estimator, self.judge
         descent = Descent(estimator, self.tol or 1e-12, warm)
-        judge.note_scale(centre)
         for steps in count():
+            judge.note_scale(centre)
             self.centre, self.x = centre, centre.x
             if not judge.is_solved(centre):
                 proposal = self.proposal = descent.propose(descent.sharpened(centre), judge.accuracy(centre))
@@ -218,5 +218,6 @@ class Search:
                 )
         result = outcome.at_point(estimator, status, true, self.judge.proof or self.proposal)
         return replace(
-            result, memory=Memory(estimator.trackers, centre, self.proposal and self.proposal.step)
+            result,
+            memory=Memory(estimator.trackers, centre, None if self.proposal is None else self.proposal.step),
         )

@@ -54,12 +54,16 @@ class Judge:
 
     def accuracy(self, centre: Centre) -> float | None:
         """The gap to which a subproblem is solved."""
-        return 0.01 * max(self.tolerance(centre), self.rounding(centre)) or None
+        return max(0.002 * self.tolerance(centre), 0.01 * self.rounding(centre)) or None
 
     def tolerance(self, centre: Centre) -> float:
-        """An optimum of zero has no size of its own, so there it is the rounding error at the problem's scale."""
+        """An optimum of zero has no size of its own, so there it is the rounding error."""
         noise = 1e3 * self.rounding(centre)
-        if self.tol and abs(centre.objective) <= max(noise, 1e-24 * self.scale):
+        if (
+            self.tol
+            and abs(centre.objective) <= max(noise, 1e-24 * self.scale)
+            and not centre.relies_on_extension
+        ):
             return max(noise, ZERO * self.scale)
         return self.tol * centre.size
 

@@ -171,7 +171,7 @@ class Tracker:
         )
 
     def correct(self, before: tuple[Array, Array], after: tuple[Array, Array]) -> None:
-        """A BFGS update from the θ and exact gradient of two points, unless their difference is rounding noise."""
+        """A BFGS update from the θ and gradient of two points, unless they differ by rounding noise."""
         if self.metric is None or self.bounds_below or not self.smooth:
             return
         step, change = after[0] - before[0], after[1] - before[1]
@@ -215,7 +215,7 @@ class Tracker:
         return refresh and not (restarting and self.even and 2 * self.metric_rows >= rows)
 
     def _curvature_rows(self, count: int, final: bool) -> float:
-        """On all rows, a sample that costs about half a pass: that balances it against the passes it saves."""
+        """On all rows, a sample that costs about half a pass, which balances the passes that it saves."""
         if self.wants_exact_hessian if final else self.even and self.smooth:
             return np.inf
         rows: float = CURVATURE_ROWS_PER_UNKNOWN * self.width
