@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.step.builder import Builder
+from cvx_sa.algorithms.step.merging import solve_in_groups
 from cvx_sa.algorithms.step.remainders import Inverse, LiveRows, add_live_rows, add_quadratic, add_root
 from cvx_sa.arrays import Array
 from cvx_sa.ipm import solver
@@ -86,7 +87,7 @@ def solve_subproblem(
         inverses.append(add_live_rows(builder, row, live) if live is not None and len(live.indices) else None)
 
     program = builder.program(with_objective=prices is None)
-    solution = solver.solve(program, tol=tol, gap=gap, warm=None if warm is None else warm.solution)
+    solution = solve_in_groups(program, tol, gap, None if warm is None else warm.solution)
     duals, size = solution.duals, small.size
     return Step(
         solution.status,

@@ -79,6 +79,7 @@ class Descent:
         noise = centre.merit_rounding(prices) + 0.02 * self.tol * prices.objective * centre.size
         allowed = centre.merit(prices) + noise + 2 * max(proposal.step.change - centre.penalty(prices), 0.0)
         sampled_kinks = not all(live.complete for live in centre.live.values())
+        guessed_kinks = estimator.stage.final and any(tracker.approaching for tracker in estimator.trackers)
         smooth = any(tracker.smooth for tracker in estimator.trackers)
         length = 1.0
         for attempt in range(1, MAX_ATTEMPTS):
@@ -96,8 +97,8 @@ class Descent:
                 self._stop_approaching(steepness=1.0)
             if attempt == 1 and sampled_kinks:
                 self._sample_more_kinks(proposal)
-            if sampled_kinks and attempt >= (4 if smooth else 2):
-                self._damping, self._live_steps = max(self._damping, 1.0), 0
+            if (sampled_kinks or guessed_kinks) and attempt >= (4 if smooth else 2):
+                self._damping, self._live_steps = max(self._damping, float(sampled_kinks)), 0
                 return estimator.restart(centre.x)
             # The minimiser of the parabola through what is known, shrinking faster after each failure.
             parabola = length * predicted / (rise + 2 * length * predicted) if predicted else 0.0
