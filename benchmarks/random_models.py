@@ -347,6 +347,8 @@ def _measure(model: RandomModel, point, multipliers=None, status: str = "") -> M
     """On all rows. With multipliers, the objective pays for any violation."""
     problem, w = model.clean()
     w.value = point
+    if np.isnan(problem.objective.value):  # a row of no weight lies on the edge of the logarithm's domain
+        w.value = point = point * (1 - 1e-10)
     violations = [np.max(constraint.violation()) for constraint in problem.constraints]
     scales = [
         1 + max(np.max(np.abs(side.value)) for side in constraint.args) for constraint in problem.constraints

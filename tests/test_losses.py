@@ -5,7 +5,8 @@ import pytest
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.leverage import leverage_sketch
-from cvx_sa.algorithms.stored.fold import Request, fold
+from cvx_sa.algorithms.stored.draw import Request
+from cvx_sa.algorithms.stored.fold import fold
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.losses.exponential import Exponential

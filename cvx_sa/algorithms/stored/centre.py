@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from cvx_sa.algorithms.step.remainders import LiveRows
-from cvx_sa.algorithms.stored.fold import Request, Summary
+from cvx_sa.algorithms.stored.draw import Request
+from cvx_sa.algorithms.stored.fold import Summary
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Program
 from cvx_sa.losses.extension import is_inside

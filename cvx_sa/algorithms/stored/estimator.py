@@ -12,7 +12,8 @@ from cvx_sa.algorithms.step.remainders import LiveRows
 from cvx_sa.algorithms.step.subproblem import Local
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.density import density
-from cvx_sa.algorithms.stored.fold import Request, Summary, fold
+from cvx_sa.algorithms.stored.draw import Request
+from cvx_sa.algorithms.stored.fold import Summary, fold
 from cvx_sa.algorithms.stored.stages import Stage, all_rows, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
@@ -146,6 +147,18 @@ class Estimator:
             )
             self._visit_some(0 if centre.live[k].complete else len(centre.live[k].indices))
         return centre.live.get(k)
+
+    def pin_violated(self, centre: Centre, trial: Centre) -> bool:
+        """Makes live the row constraints that a failed step broke unseen. False if there are none."""
+        added = False
+        for k, (tracker, summary) in enumerate(zip(self.trackers, trial.summaries, strict=True)):
+            if tracker.constraint and summary.live is not None:
+                unseen = np.setdiff1d(summary.live.indices[summary.live.scores > 0], centre.live[k].indices)
+                if len(unseen):
+                    tracker.pin(unseen)
+                    del centre.live[k]
+                    added = True
+        return added
 
     def gram(self, centre: Centre, k: int) -> Array:
         tracker = self.trackers[k]

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.estimator import Estimator
-from cvx_sa.algorithms.stored.fold import Request
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.stages import all_rows
 from cvx_sa.arrays import Array

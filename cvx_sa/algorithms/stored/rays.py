@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.estimator import Estimator
-from cvx_sa.algorithms.stored.fold import Request
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import KinkedLoss, Loss
@@ -55,7 +55,7 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
         tracker, term = estimator.trackers[k], estimator.trackers[k].term
         if isinstance(term.loss, Nonpositive) and summary.live is not None:
             blocking = summary.live.indices[summary.live.scores > 0]
-            tracker.pinned = np.union1d(tracker.pinned, blocking)
+            tracker.pin(blocking)
         own = 0.0 if term.bound is None else -ray[term.bound]
         rates[term.bound] = rates.get(term.bound, own) + term.finish(summary.value)
         sizes[term.bound] = sizes.get(term.bound, abs(own)) + term.finish(summary.magnitude)
@@ -63,10 +63,21 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
     return bool(falls and all(rate <= NOISE * sizes[bound] for bound, rate in rates.items()))
 
 
-def falls_far_beyond(estimator: Estimator, proposal: Proposal, steps: float, by: float = 0.0) -> bool:
+def has_endless_tail(estimator: Estimator, proposal: Proposal) -> bool:
+    """Each Newton step divides an exponential tail by e. On a power's tail the steps themselves grow."""
+    powers = any(getattr(tracker.original.loss, "positive_domain", False) for tracker in estimator.trackers)
+    return _falls_far_beyond(estimator, proposal, 1e9 if powers else 30)
+
+
+def falls_without_limit(estimator: Estimator, proposal: Proposal) -> bool:
+    """As a logarithm does, although along no ray does it fall at a steady rate."""
+    return _falls_far_beyond(estimator, proposal, 1e15, by=10 * proposal.decrease)
+
+
+def _falls_far_beyond(estimator: Estimator, proposal: Proposal, steps: float, by: float = 0.0) -> bool:
     """Whether the merit is lower after many times a Newton step, which it cannot be near a minimiser."""
     centre, prices = proposal.centre, proposal.prices
-    far = centre.x + steps * (proposal.step.x - centre.x)
+    far = centre.x + steps * proposal.move
     if centre.small.violation(far) > 1e-6:
         return False
     trial = estimator.evaluate(far, before=centre)

@@ -8,12 +8,13 @@ import numpy as np
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.step.subproblem import Step, nearest_feasible
 from cvx_sa.algorithms.stored import outcome
+from cvx_sa.algorithms.stored.caution import SLOW
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.descent import Descent
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.feasibility import constraints_of
 from cvx_sa.algorithms.stored.proposal import Proposal
-from cvx_sa.algorithms.stored.rays import falls_far_beyond
+from cvx_sa.algorithms.stored.rays import falls_without_limit, has_endless_tail
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.warm import Memory
@@ -27,7 +28,6 @@ from cvx_sa.rows.threads import Workers, serial_blas, workers
 
 MAX_SAMPLE_STEPS = 24
 MAX_STEPS = 200
-TAIL_STEPS = 30  # Newton steps, each of which divides an exponential tail by e
 NO_MINIMISER = (
     "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
     " that the data is separable, in whole or in part. A penalty or bounds will give it one."
@@ -100,20 +100,19 @@ class Search:
         """Steps on a sample until its noise hides the progress. A sample decides no status."""
         estimator, descent = self.estimator, Descent(self.estimator, 1e-6)
         for _ in range(MAX_SAMPLE_STEPS):
-            centre = descent.sharpened(centre)
             self.judge.note_scale(centre)
             self.x, noise = centre.x, estimator.stage.noise * max(centre.magnitude, 1e-6 * self.judge.scale)
             proposal = descent.propose(centre, 0.01 * noise or None)
-            self._record(centre, proposal, np.inf)
+            self._record(centre := proposal.centre, proposal, np.inf)
             if proposal.decrease == np.inf or (proposal.restoring and proposal.decrease < 1e-3):
                 break
             settled = proposal.decrease <= noise and not proposal.restoring
             if settled and estimator.tighten(centre):
                 centre = estimator.restart(centre.x)
-            elif settled or descent.is_conclusive(proposal):
+            elif settled or proposal.conclusive:
                 self.x = proposal.step.x
                 break
-            elif (following := descent.advance(proposal, refresh=False)) is None:
+            elif (following := descent.advance(proposal)) is None:
                 break
             else:
                 centre = following
@@ -127,7 +126,7 @@ class Search:
             judge.note_scale(centre)
             self.centre, self.x = centre, centre.x
             if not judge.is_solved(centre):
-                proposal = self.proposal = descent.propose(descent.sharpened(centre), judge.accuracy(centre))
+                proposal = self.proposal = descent.propose(centre, judge.accuracy(centre))
                 centre = self.centre = proposal.centre
                 judge.hear(proposal)
             self._record(centre, proposal, judge.gap(centre))
@@ -136,7 +135,7 @@ class Search:
                 judge.forget()
                 centre = estimator.restart(centre.x)
                 continue
-            if (result := self._verdict(centre, proposal, steps, descent.is_slow(proposal))) is not None:
+            if (result := self._verdict(centre, proposal, steps, descent.ratio(proposal))) is not None:
                 return result
             following = descent.advance(proposal, judge.wants_confirmation and (close or judge.is_cheap))
             if following is None or (descent.stalled or steps >= MAX_STEPS) and not self._runs_to_a_budget:
@@ -144,7 +143,7 @@ class Search:
             centre = following
         return self._short_of_tolerance(centre)
 
-    def _verdict(self, centre: Centre, proposal: Proposal, steps: int, slow: bool) -> Result | None:
+    def _verdict(self, centre: Centre, proposal: Proposal, steps: int, ratio: float) -> Result | None:
         estimator, judge, step = self.estimator, self.judge, proposal.step
         if judge.is_solved(centre):
             return self._result(Status.OPTIMAL)
@@ -154,12 +153,11 @@ class Search:
             return self._infeasibility() or outcome.unbounded(estimator, step.x, step.duals)
         if step.status == Status.FAILED:
             return self._short_of_tolerance(centre)
-        if slow and judge.strained(centre) and judge.residual(centre) <= self.tol:
-            if judge.is_close(centre) and falls_far_beyond(estimator, proposal, TAIL_STEPS):
+        if ratio > SLOW and judge.strained(centre) and judge.residual(centre) <= self.tol:
+            if ratio < 1 and judge.is_close(centre) and has_endless_tail(estimator, proposal):
                 return self._result(Status.INACCURATE, NO_MINIMISER)
-            # A logarithm falls without limit, yet along no ray does it fall at a steady rate.
-            if steps % 8 == 0 and falls_far_beyond(estimator, proposal, 1e15, by=10 * proposal.decrease):
-                return outcome.unbounded(estimator, step.x - centre.x, step.duals)
+            if steps % 8 == 0 and falls_without_limit(estimator, proposal):
+                return outcome.unbounded(estimator, proposal.move, step.duals)
         return None
 
     @property

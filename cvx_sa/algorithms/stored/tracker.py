@@ -9,7 +9,8 @@ import numpy as np
 from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
 from cvx_sa.algorithms.step.remainders import LiveRows
 from cvx_sa.algorithms.stored.density import Density
-from cvx_sa.algorithms.stored.fold import Request, Summary
+from cvx_sa.algorithms.stored.draw import Request
+from cvx_sa.algorithms.stored.fold import Summary
 from cvx_sa.algorithms.stored.live import TIE
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
@@ -151,7 +152,7 @@ class Tracker:
             term,
             term.theta(x),
             (int(rng.integers(2**63)),),
-            self._sketch(rng) if sketched and self.metric is not None else None,
+            self._sketch(count, rng) if sketched and self.metric is not None else None,
             curvature_rows,
             single=self.well_conditioned and not (final and curvature_rows == np.inf),
             live_rows=live_rows,
@@ -166,8 +167,10 @@ class Tracker:
             self.metric_rows = min(request.curvature_rows, count)
             self.exact_metric = request.curvature_rows == np.inf and not request.single
             self.well_conditioned = is_well_conditioned(self.metric)
-        self.even = self.well_conditioned and (
-            self.even if request.sketch is None else summary.unevenness < EVEN
+        self.even = (
+            self.well_conditioned
+            and not (self.smooth and self.kinked)
+            and (self.even if request.sketch is None else summary.unevenness < EVEN)
         )
 
     def correct(self, before: tuple[Array, Array], after: tuple[Array, Array]) -> None:
@@ -181,6 +184,9 @@ class Tracker:
             self.metric = (
                 self.metric + np.outer(change, change / seen) - np.outer(predicted, predicted / expected)
             )
+
+    def pin(self, rows: Array) -> None:
+        self.pinned = np.union1d(self.pinned, rows)
 
     def try_harder(self) -> None:
         self.effort, self.even = 2 * self.effort, False
@@ -210,23 +216,24 @@ class Tracker:
         """Where rows are all alike, a large sample's metric serves for all of them."""
         if not self.smooth:
             return restarting and not self.even
-        if self.quadratic and self.exact_metric:
-            return False
+        if self.kinked or (self.quadratic and self.exact_metric):
+            return self.kinked  # its curvature leaves out the live rows, which are chosen anew
         return refresh and not (restarting and self.even and 2 * self.metric_rows >= rows)
 
     def _curvature_rows(self, count: int, final: bool) -> float:
         """On all rows, a sample that costs about half a pass, which balances the passes that it saves."""
-        if self.wants_exact_hessian if final else self.even and self.smooth:
+        if self.metric is None or (self.wants_exact_hessian if final else self.even and self.smooth):
             return np.inf
         rows: float = CURVATURE_ROWS_PER_UNKNOWN * self.width
         if self.smooth and final:
             rows = self.effort * max(rows, 10 * (count + 100_000) / (self.width + 70))
         return np.inf if 2 * rows > count else rows
 
-    def _sketch(self, rng: np.random.Generator) -> Array:
+    def _sketch(self, count: int, rng: np.random.Generator) -> Array:
         assert self.metric is not None
-        sketch = leverage_sketch(self.metric, self.term.scores, rng)
+        metric = self.metric * (count / cast(Rows, self.term.rows).count)  # of the stage's own rows
+        sketch = leverage_sketch(metric, self.term.scores, rng)
         if self.missed is None:
             return sketch
-        length = np.sqrt(max(self.missed @ self.metric @ self.missed, 1e-200) / len(self.missed))
+        length = np.sqrt(max(float(self.missed @ metric @ self.missed), 1e-200) / len(self.missed))
         return np.vstack([sketch, self.missed / length])
