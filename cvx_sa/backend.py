@@ -5,6 +5,7 @@ So two of its functions are wrapped, and both behave as before for every other s
 """
 
 import functools
+import sys
 import time
 import warnings
 from dataclasses import dataclass
@@ -26,6 +27,10 @@ from cvx_sa.options import STORED_TOL, Options
 from cvx_sa.report import Result
 
 SA_IPM = "SA_IPM"
+UNEXPLAINED = (
+    "It found neither an optimum nor a certificate. The objective may be unbounded along no straight line,"
+    " as a logarithm is, or the constraints may have no interior. Try bounds on the variables."
+)
 
 
 class Evaluated(Solution):
@@ -95,7 +100,7 @@ class Backend(Solver):
                 error.values = {v: values[v.id] for v in data["problem"].variables()}  # type: ignore[attr-defined]
             raise
         if result.status == Status.FAILED:
-            raise cp.SolverError(f"SA_IPM failed. {result.report.message}".strip())
+            raise cp.SolverError(f"SA_IPM failed. {result.report.message or UNEXPLAINED}")
         if result.report.message:
             warnings.warn(result.report.message, stacklevel=5)
         memory.result = None if result.status in (Status.INFEASIBLE, Status.UNBOUNDED) else result
@@ -145,6 +150,8 @@ def _register() -> None:
 
     problems.resolve_and_build_chain, cp.Problem.unpack = build_our_chain, unpack_evaluated
     SOLVER_MAP_CONIC[SA_IPM] = Backend()
+    # skfolio lists the installed solvers once, as it is imported, which may have been before now.
+    getattr(sys.modules.get("skfolio.optimization.convex._base"), "INSTALLED_SOLVERS", []).append(SA_IPM)
 
 
 def _is_constant(problem: Any) -> bool:

@@ -17,30 +17,34 @@ except ModuleNotFoundError as error:
 if TYPE_CHECKING:
     from cvx_sa.compare import Comparison, Row
 
-PANELS = {"gap": "gap", "mu": "barrier parameter", "sample_size": "sample size"}
-MARKED_POINTS = 60  # a longer curve is a plain line
+FEW_POINTS = 60  # a longer curve has smaller dots
 MARKERS = "osD^vP"
 
 
 def plot_history(history: Sequence[Record]) -> Any:
-    """The gap, the barrier parameter and the sample size by iteration."""
-    figure, panels = plt.subplots(len(PANELS), sharex=True, figsize=(6.4, 6), layout="constrained")
-    iterations = np.array([record.iteration for record in history])
-    for axes, (name, label) in zip(panels, PANELS.items(), strict=True):
-        values = np.array([getattr(record, name) for record in history], dtype=float)
-        shown = _positive(values)
-        if shown.any():
-            marker = "o" if shown.sum() <= MARKED_POINTS else None
-            axes.semilogy(iterations[shown], values[shown], marker=marker, markersize=4)
-        else:
-            axes.text(
-                0.5, 0.5, "no finite, positive value", ha="center", color="gray", transform=axes.transAxes
-            )
-            axes.set_yticks([])
-        axes.set_ylabel(label)
+    """The error, the barrier parameter and the sample size by iteration. An empty panel is left out."""
+
+    def each(name: str) -> Array:
+        return np.array([getattr(record, name) for record in history], dtype=float)
+
+    objective = each("objective")
+    errors = {"gap": each("gap"), "distance from the last objective": np.abs(objective - objective[-1:])}
+    others = {"barrier parameter": each("mu"), "sample size": each("sample_size")}
+    panels = {"error": errors} | {name: {name: v} for name, v in others.items() if _positive(v).any()}
+    figure = plt.figure(figsize=(6.4, 2 + 1.6 * len(panels)), layout="constrained")
+    heights = [1.6] + [1] * (len(panels) - 1)
+    column = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    dot = 4 if len(history) <= FEW_POINTS else 1.5
+    for axes, (title, curves) in zip(column, panels.items(), strict=True):
+        for label, values in curves.items():
+            shown = np.where(_positive(values), values, np.nan)
+            axes.plot(each("iteration"), shown, marker="o", markersize=dot, label=label)
+        is_shown = any(_positive(values).any() for values in curves.values())
+        axes.set(ylabel=title, yscale="log" if is_shown else "linear")
         axes.grid(alpha=0.3)
-    panels[-1].set_xlabel("iteration")
-    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    column[0].legend(frameon=False)
+    column[-1].set_xlabel("iteration")
+    column[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.align_ylabels()
     return figure
 

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 import warnings
 
 import cvxpy as cp
@@ -32,6 +34,18 @@ def test_it_is_installed_but_never_the_default():
     assert stats.solver_name == SA_IPM
     assert stats.num_iters > 0 and stats.solve_time > 0 and stats.setup_time > 0
     assert isinstance(stats.extra_stats, cvx_sa.Report)
+
+
+def test_skfolio_sees_it_when_imported_first():
+    pytest.importorskip("skfolio")
+    script = "from skfolio.optimization import MeanRisk; import cvx_sa, numpy as np;"
+    script += "MeanRisk(solver='SA_IPM').fit(np.random.default_rng(0).normal(size=(60, 3)))"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_failure_names_its_likely_causes():
+    with pytest.raises(cp.SolverError, match="may be unbounded"):
+        cp.Problem(cp.Minimize(-cp.log(cp.Variable()))).solve(solver=SA_IPM)
 
 
 def test_the_value_takes_no_pass_of_cvxpys(monkeypatch):
@@ -354,7 +368,7 @@ def test_explain_tells_what_is_sampled_and_what_is_exact():
 
 def without_a_rule(rows):
     t = Table(rows, 2)
-    return cp.Problem(cp.Minimize(cp.max(cp.square(t.r)) + cp.norm1(cp.cumsum(t.z)) / rows))
+    return cp.Problem(cp.Minimize(cp.cvar(cp.square(t.r), 0.9) + cp.norm1(cp.cumsum(t.z)) / rows))
 
 
 def test_a_large_part_without_a_rule_solves_with_one_warning(monkeypatch):
@@ -372,6 +386,6 @@ def test_a_large_part_without_a_rule_solves_with_one_warning(monkeypatch):
 def test_a_part_that_cannot_fit_in_memory_is_refused_before_trying(monkeypatch):
     monkeypatch.setattr(misses, "physical_memory", lambda: 8e9)
     X = cvx_sa.data(np.broadcast_to(np.arange(100.0), (10**6, 100)))
-    problem = cp.Problem(cp.Minimize(cp.max(cp.exp(X @ cp.Variable(100)))))
+    problem = cp.Problem(cp.Minimize(cp.cvar(cp.exp(X @ cp.Variable(100)), 0.9)))
     with pytest.raises(cp.SolverError, match="cannot be sampled.*GB"):
         problem.solve(solver=SA_IPM)

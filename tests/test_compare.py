@@ -142,9 +142,10 @@ def test_text_stays_text():
 
 def test_the_history_plot_shows_what_is_finite():
     history = [
-        Record(k, 0.1 * k, 1.0, gap, 0.0, 0.0, 4**k, k) for k, gap in [(1, np.inf), (2, 0.1), (3, 1e-9)]
+        Record(k, 0.1 * k, 4.0 - k, gap, 0.0, 0.0, 4**k, k) for k, gap in [(1, np.inf), (2, 0.1), (3, 1e-9)]
     ]
-    gap, mu, size = Report(history=history).plot().axes
-    assert gap.lines[0].get_xydata().tolist() == [[2, 0.1], [3, 1e-9]]
-    assert not mu.lines and list(size.lines[0].get_ydata()) == [4, 16, 64]
+    error, size = Report(history=history).plot().axes
+    curves = [line.get_ydata() for line in error.lines]
+    np.testing.assert_array_equal(curves, [[np.nan, 0.1, 1e-9], [2, 1, np.nan]])
+    assert list(size.lines[0].get_ydata()) == [4, 16, 64]
     plot_history([]).canvas.draw()

@@ -106,6 +106,14 @@ class Summand(NamedTuple):
     weight: Polynomial
     scores: tuple[Score, ...]
 
+    def scaled(self, factor: Polynomial | float) -> "Summand":
+        """A factor of zero leaves the loss's domain, as in CVXPY."""
+        if isinstance(self.loss, Nonpositive):
+            return self
+        if not factor and has_domain(self.loss):
+            return Summand(Nonpositive(), ONE, (self.scores[-1] * -1.0,))
+        return self._replace(weight=self.weight * factor)
+
 
 @dataclass(frozen=True)
 class RowFunction:
@@ -131,12 +139,7 @@ class RowFunction:
         return self + other * -1.0
 
     def __mul__(self, factor: Polynomial | float) -> "RowFunction":
-        scaled = (
-            summand
-            if isinstance(summand.loss, Nonpositive)
-            else summand._replace(weight=summand.weight * factor)
-            for summand in self.summands
-        )
+        scaled = (summand.scaled(factor) for summand in self.summands)
         return RowFunction(self.linear * factor, tuple(summand for summand in scaled if summand.weight))
 
     def scores(self) -> list[Score]:

@@ -124,6 +124,7 @@ class Reader:
     def _shared(self, expr: Any, index: Index) -> Score:
         if expr.size == 1 and (number := self.trees.number(expr)) is not None:
             return Score.fixed(Polynomial.of(number))
+        self.walk.slacks.require_acyclic(expr)
         if expr.size == 1 and not self.walk.is_affine(expr):
             return Score({Product(None, Shared(id(expr), expr)): ONE})
         if expr.size > 1 and isinstance(expr, indices.REPEATING):
@@ -271,7 +272,10 @@ class _Numeric:
 
     @classmethod
     def of(cls, atom: Any) -> "_Numeric":
-        return cls(atom.copy([cp.Constant(1.0) for _ in atom.args]))
+        bare = atom.copy([cp.Constant(1.0) for _ in atom.args])
+        if bare.parameters():  # such as a threshold, whose changes a cached sum would miss
+            raise NoRule()
+        return cls(bare)
 
     def __call__(self, *columns: Any) -> Array:
         return np.asarray(self.atom.numeric([np.asarray(column) for column in columns]), dtype=float)

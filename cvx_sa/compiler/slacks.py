@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cvxpy.atoms.affine.binary_operators import DivExpression, MulExpression, multiply
+from cvxpy.atoms.affine.binary_operators import DivExpression, multiply
 from cvxpy.atoms.affine.unary_operators import NegExpression
 from cvxpy.constraints import Equality, ExpCone, Inequality, NonNeg, NonPos, Zero
 
-from cvx_sa.compiler.trees import VARIABLE, Trees, kind, operands
+from cvx_sa.compiler.trees import VARIABLE, Trees, is_even, is_matrix_product, kind, operands
 
 EQUALITIES = (Equality, Zero)
 INEQUALITIES = (Inequality, NonPos, NonNeg)
-EVEN_ATOMS = ("abs", "norm1", "norm_inf", "quad_over_lin", "HuberAtom", "huber")
 EVEN = 2  # a trend: rising in the absolute value. The others are 1, −1 and, for neither, 0.
 
 
@@ -45,8 +44,8 @@ def trends(node: Any, variable: Any, trees: Trees) -> set[int]:
     found = {0} if not operands(node) and _has(node, variable) else set()
     for place, arg in enumerate(operands(node)):
         if trees.holds(arg, VARIABLE) and (below := trends(arg, variable, trees)):
-            is_even = place == 0 and _is_even(node) and _is_multiple(arg, variable, trees)
-            found |= {EVEN} if is_even else {_direction(node, place) * trend for trend in below}
+            in_size = place == 0 and is_even(node) and _is_multiple(arg, variable, trees)
+            found |= {EVEN} if in_size else {_direction(node, place) * trend for trend in below}
     return found
 
 
@@ -168,14 +167,6 @@ def _is_rowwise(constraint: Any, variable: Any) -> bool:
     return isinstance(constraint, INEQUALITIES + EQUALITIES) and constraint.shape == variable.shape
 
 
-def _is_even(atom: Any) -> bool:
-    name = kind(atom)
-    return (
-        name in EVEN_ATOMS or (name == "Pnorm" and atom.p > 1) or (name == "Power" and atom.p_used in (2, 4))
-    )
-
-
 def _mixes(node: Any, place: int) -> bool:
     """Whether a matrix multiplies this operand. Its signs would take a scan."""
-    is_product = isinstance(node, MulExpression) and not isinstance(node, multiply)
-    return is_product and sum(length > 1 for length in node.args[1 - place].shape) > 1
+    return is_matrix_product(node) and sum(length > 1 for length in node.args[1 - place].shape) > 1

@@ -41,6 +41,12 @@ class Substitution:
             return float(slack.side * np.sign(max(trends(expr, slack.variable, self.walk.trees))))
         return 0.0
 
+    def require_acyclic(self, shared: Any) -> None:
+        """A scalar in a slack's bound must not lead back to that slack, as in u >= r − mean(u)."""
+        inside = self.within(shared) if self._bound else []
+        if inside and (self._bound.keys() & inside or not self.walk.is_affine(shared)):
+            raise Keep(inside[0])
+
     def at(self, variable: Any, index: Index) -> RowFunction | None:
         if variable.id in self._bound:
             if self._bound[variable.id][0] != index:

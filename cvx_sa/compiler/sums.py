@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse as sp
-from cvxpy.atoms.affine.binary_operators import MulExpression, multiply
 from cvxpy.atoms.affine.reshape import reshape
 from cvxpy.atoms.axis_atom import AxisAtom
 
@@ -18,7 +17,7 @@ from cvx_sa.compiler.errors import NoRule, Split
 from cvx_sa.compiler.found import Sum, Total
 from cvx_sa.compiler.functions import Product, RowFunction, Score
 from cvx_sa.compiler.indices import Draws, Index, Lane, along, lanes, put
-from cvx_sa.compiler.trees import kind
+from cvx_sa.compiler.trees import is_matrix_product, kind
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.losses.power import AbsolutePower
@@ -43,7 +42,7 @@ class Reductions:
         """How many rows each entry of the expression reduces, or 0 if it is no reduction over rows."""
         if isinstance(expr, AxisAtom) and expr.size:
             length = expr.args[0].size // expr.size
-        elif isinstance(expr, MulExpression) and not isinstance(expr, multiply):
+        elif is_matrix_product(expr):
             length = expr.args[0].shape[-1] if all(0 < arg.ndim <= 2 for arg in expr.args) else 0
         else:
             return 0
@@ -55,7 +54,7 @@ class Reductions:
 
     def add_few(self, expr: Any, weight: float, total: Total) -> None:
         """The same for few rows, if a loss may have no minimiser, which only the row algorithm can tell."""
-        if isinstance(expr, MulExpression) and not isinstance(expr, multiply) and expr.size == 1:
+        if is_matrix_product(expr) and expr.size == 1:
             rows = self._inner_product(expr, 0, least=1)
         else:
             rows = self.read(expr, None, least=1) if expr.size > 1 else [(1, self.reader.single(expr))]
@@ -72,11 +71,13 @@ class Reductions:
         except NoRule as failure:
             reason = failure.reason or "its rows are not independent"
             raise NotImplementedError(f"This expectation cannot be sampled: {reason}.") from None
-        total.sums.append(Sum(draws, function * weight, expectation=(atom, weight)))
+        total.sums.append(
+            Sum(draws, function * weight if weight else RowFunction(), expectation=(atom, weight))
+        )
 
     def add(self, expr: Any, entry: int, weight: float, total: Total) -> None:
         """Adds weight times one entry of a reduction."""
-        if isinstance(expr, MulExpression):
+        if is_matrix_product(expr):
             return self._add(self._inner_product(expr, entry), weight, total)
         arg, name = expr.args[0], kind(expr)
         if arg.ndim > 2 and expr.size > 1:
@@ -85,8 +86,8 @@ class Reductions:
             arg, None if expr.size == 1 else put((entry, entry), int(np.ravel(expr.axis)[0]), None)
         )
         sense = self.walk.sense(arg)
-        if not weight:
-            return None
+        if not weight:  # only the domains are left
+            return self._add(rows, 0.0, total)
         match name:
             case "Sum":
                 self._add(rows, weight, total)

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
+from cvxpy.atoms.affine.binary_operators import MulExpression, multiply
 from cvxpy.atoms.affine.promote import Promote
 from cvxpy.atoms.affine.unary_operators import NegExpression
 from cvxpy.atoms.atom import Atom
+from cvxpy.atoms.elementwise.elementwise import Elementwise
 from cvxpy.constraints.constraint import Constraint
 from cvxpy.expressions.leaf import Leaf
+from cvxpy.utilities.power_tools import is_power2
 
 from cvx_sa.arrays import Array, dense
 from cvx_sa.compiler.indices import STACKING
@@ -19,7 +22,7 @@ from cvx_sa.modeling.expectation import Expectation
 from cvx_sa.modeling.noisy import Noisy
 from cvx_sa.modeling.stream import OUTSIDE, StreamField
 
-VARIABLE, PARAMETER, DATA, FIELD, EXPECTATION, NOISY, COMPLEX, MATRIX = (1 << bit for bit in range(8))
+VARIABLE, PARAMETER, DATA, FIELD, EXPECTATION, NOISY, COMPLEX, MATRIX, DOMAIN = (1 << bit for bit in range(9))
 UNKNOWN = VARIABLE | EXPECTATION | NOISY
 CHANGING = PARAMETER | DATA
 KINDS = {
@@ -152,12 +155,34 @@ class Trees:
                 kinds |= VARIABLE | PARAMETER
             elif not kinds & UNKNOWN and node.parameters():  # such as an exponent, which is no operand
                 kinds |= PARAMETER
+            elif isinstance(node, Elementwise) and kinds & VARIABLE and _has_domain(node):
+                kinds |= DOMAIN
             facts = self._facts[id(node)] = Facts(kinds, longest, tall, node)
         return facts
 
 
 def kind(node: Any) -> str:
     return type(node).__name__.removesuffix("Approx")
+
+
+def is_matrix_product(node: Any) -> bool:
+    return isinstance(node, MulExpression) and not isinstance(node, multiply)
+
+
+def is_even(atom: Any) -> bool:
+    """Whether it rises with the absolute values of its first argument."""
+    match kind(atom):
+        case "Pnorm":
+            return bool(atom.p > 1)
+        case "Power":
+            return bool(atom.p_used and atom.p_used > 1 and is_power2(atom.p_used))
+    return kind(atom) in ("abs", "norm1", "norm_inf", "quad_over_lin", "HuberAtom", "huber")
+
+
+def _has_domain(atom: Any) -> bool:
+    if kind(atom) == "Power":
+        return not is_even(atom)
+    return kind(atom) in ("log", "log1p", "entr", "kl_div", "rel_entr")
 
 
 def operands(node: Any) -> list[Any]:

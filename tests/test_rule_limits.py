@@ -1,0 +1,97 @@
+"""Models at the edge of a compiler rule, where applying it carelessly would give a wrong answer."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+
+from cvx_sa import SA_IPM
+from cvx_sa.compiler import compile_problem
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*not DPP", "ignore:invalid value")
+
+ROWS = 120
+rng = np.random.default_rng(1)
+X = rng.normal(size=(ROWS, 3))
+y = X @ [2.0, -1.0, 1.0] + rng.normal(size=ROWS)
+w, u, v = cp.Variable(3), cp.Variable(ROWS), cp.Variable(ROWS)
+r, z, ridge = X @ w - y, X @ w + 1, cp.sum_squares(w)
+
+
+def assert_agrees(objective, constraints=()):
+    problem = cp.Problem(cp.Minimize(objective), list(constraints))
+    value = problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL
+    assert value == pytest.approx(problem.solve(solver=cp.CLARABEL, ignore_dpp=True), rel=1e-6)
+    return problem
+
+
+DROPPED = {
+    "mask": lambda: -cp.sum(cp.sqrt(z)[y > 0]),
+    "slice": lambda: cp.sum(cp.power(z, 3)[:40]),
+    "loop": lambda: -sum(map(cp.sqrt(z).__getitem__, range(40))),
+}
+
+
+@pytest.mark.parametrize("name", DROPPED)
+def test_rows_that_are_dropped_keep_their_domain(name):
+    assert_agrees(DROPPED[name]() + cp.sum_squares(r))
+
+
+@pytest.mark.parametrize("nothing", [0 * cp.sum(cp.log(z)), np.zeros(ROWS) @ cp.log(z)])
+def test_a_factor_of_zero_keeps_the_domain(nothing):
+    value = cp.Problem(cp.Minimize(cp.sum_squares(r) - nothing)).solve(solver=SA_IPM)
+    assert value == pytest.approx(cp.Problem(cp.Minimize(cp.sum_squares(r)), [z >= 0]).solve(cp.CLARABEL))
+
+
+def test_a_loop_tells_parameters_of_one_name_apart():
+    thresholds = [cp.Parameter(nonneg=True, name="M", value=0.1 * k + 0.1) for k in range(20)]
+    assert_agrees(sum(cp.huber(X[k] @ w - y[k], M) for k, M in enumerate(thresholds)))
+
+
+def test_a_loop_tells_long_masks_apart():
+    groups, x = np.pad(np.arange(1000) % 20, 5, constant_values=-1), cp.Variable(1010)
+    assert_agrees(sum(cp.square(cp.sum(x[groups == k]) - k) for k in range(20)) + cp.sum_squares(x))
+
+
+def test_a_threshold_applied_to_data_may_change():
+    M = cp.Parameter(nonneg=True)
+    problem = cp.Problem(cp.Minimize(cp.sum(cp.multiply(cp.huber(y, M), X @ w)) + ridge))
+    for M.value in 1.0, 0.1:
+        assert problem.solve(solver=SA_IPM) == pytest.approx(-np.sum((cp.huber(y, M).value @ X) ** 2) / 4)
+
+
+def test_an_exponent_may_be_a_parameter():
+    x = cp.Variable(pos=True)
+    problem = cp.Problem(cp.Minimize(x ** cp.Parameter(value=3.0)), [x >= 2])
+    assert problem.solve(solver=SA_IPM, gp=True) == pytest.approx(8)
+
+
+@pytest.mark.parametrize(
+    "constraints",
+    [
+        [u >= r - cp.mean(u), u >= 0, v == 0],
+        [u == r - cp.mean(u), v >= cp.abs(u)],
+        [u >= r + 0.1 * cp.mean(v), v >= -r + 0.1 * cp.mean(u), u >= 0, v >= 0],
+    ],
+)
+def test_a_slack_may_appear_in_its_own_bound(constraints):
+    assert_agrees(cp.sum(u) + cp.sum(v) + ridge, constraints)
+
+
+@pytest.mark.parametrize(
+    "worst",
+    [
+        cp.max(cp.square(r)),
+        cp.max(cp.huber(r)),
+        cp.max(cp.square(cp.minimum(r, 0))),
+        cp.max(cp.logistic(r)),
+        cp.max(cp.inv_pos(z)) + cp.sum_squares(r),
+        -cp.min(cp.log(z)) + cp.sum_squares(r),
+    ],
+)
+def test_the_worst_row_of_a_smooth_loss_is_sampled(worst):
+    assert compile_problem(assert_agrees(worst + ridge)).model.small.size < 20
+
+
+def test_the_worst_row_of_a_cube_keeps_the_domain():
+    assert_agrees(cp.max(cp.power(z, 3)) + cp.sum_squares(r))
