@@ -14,6 +14,7 @@ from cvx_sa.losses.base import Loss, SmoothLoss
 from cvx_sa.losses.perspective import Perspective
 
 FIRST_FLOOR = 1e-2  # of the typical score, for a loss with a domain
+NARROWING = 5  # a steeper fall makes a stiff penalty, on which Newton steps zigzag
 FIRST_CEILING = 4.0  # for a loss that grows exponentially
 LAST_CEILING = 300.0  # its square must not overflow
 
@@ -82,7 +83,7 @@ def widened(loss: Loss, least: float, greatest: float) -> Loss:
     if not isinstance(loss, Extended):
         return loss
     if least < loss.low:
-        return replace(loss, low=max(loss.low / 100, loss.lowest))
+        return replace(loss, low=max(loss.low / NARROWING, loss.lowest))
     if greatest > loss.high:
         # The exponential has, at high + log1p(excess), the slope that its extension has at the greatest.
         return replace(loss, high=min(loss.high + np.log1p(greatest - loss.high) + 2, LAST_CEILING))

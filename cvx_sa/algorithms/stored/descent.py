@@ -10,6 +10,7 @@ from cvx_sa.algorithms.stored.centre import Centre, Prices
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.proposer import Proposer
+from cvx_sa.ipm.program import Status
 
 SUFFICIENT = 1e-4  # of the predicted decrease
 PATIENCE = 12  # steps that neither lower the merit nor promise less than any before
@@ -45,7 +46,8 @@ class Descent:
         noise = centre.merit_rounding(prices) + 0.02 * self.tol * prices.objective * centre.size
         self._note(proposal, futile=predicted < 50 * noise)
         # A step that mends a residual may cost what the subproblem says.
-        allowed = centre.merit(prices) + noise - 2 * min(predicted, 0.0)
+        mending = -2 * min(predicted, 0.0) if proposal.step.status == Status.OPTIMAL else 0.0
+        allowed = centre.merit(prices) + noise + mending
         # A sound step on a lower bound most often ends the solve, so its pass need not prepare another.
         last = proposal.sound and estimator.stage.final and all(t.bounds_below for t in estimator.trackers)
 

@@ -150,7 +150,7 @@ class Search:
         if step.status == Status.INFEASIBLE or judge.proves_infeasible(proposal):
             return outcome.infeasible(estimator, step.duals, proposal)
         if step.status == Status.UNBOUNDED:
-            return self._infeasibility() or outcome.unbounded(estimator, step.x, step.duals)
+            return self._unless_feasible() or outcome.unbounded(estimator, step.x, step.duals)
         if step.status == Status.FAILED:
             return self._short_of_tolerance(centre)
         if ratio > SLOW and judge.strained(centre) and judge.residual(centre) <= self.tol:
@@ -170,20 +170,20 @@ class Search:
         if self.judge.is_nearly_solved(centre):
             status = Status.INACCURATE if self.tol else Status.LIMIT
             return self._result(status, "Rounding errors stopped the solve short of the tolerance.")
-        return self._infeasibility() or self._result(Status.FAILED, "The steps stopped making progress.")
+        return self._unless_feasible() or self._result(Status.FAILED, "The steps stopped making progress.")
 
-    def _infeasibility(self) -> Result | None:
-        """Searches for any feasible point. None unless that proves that there is none."""
+    def _unless_feasible(self) -> Result | None:
+        """Searches for any feasible point. None if it finds one."""
         constraints = constraints_of(self.model, self.x)
         if not constraints.terms or self.nested:
             return None
         found = Search(
             constraints, self.monitor, self.estimator.workers, self.tol or STORED_TOL, nested=True
         ).run(None)
-        self.monitor.report.gap, self.monitor.report.message = np.inf, ""
+        self.monitor.report.gap = np.inf
         if found.status == Status.LIMIT:
             raise BudgetEnded
-        if found.status != Status.INFEASIBLE:
+        if found.status in (Status.OPTIMAL, Status.INACCURATE):
             return None
         by_term = dict(zip(constraints.terms, found.terms, strict=True))
         return replace(found, terms=tuple(by_term.get(t, TermResult(np.nan, 0.0)) for t in self.model.terms))
@@ -211,7 +211,7 @@ class Search:
             report.gap = self.judge.gap_with_true_losses(centre, true)
             if status == Status.OPTIMAL and not report.gap <= self.judge.tolerance(centre):
                 edge = "Some rows lie within rounding of the edge of a loss's domain."
-                return self._infeasibility() or self._result(
+                return self._unless_feasible() or self._result(
                     Status.INACCURATE if true.finite else Status.FAILED, edge
                 )
         result = outcome.at_point(estimator, status, true, self.judge.proof or self.proposal)
