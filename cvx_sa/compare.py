@@ -10,8 +10,10 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 from cvxpy.atoms.affine.binary_operators import MulExpression
+from scipy.special import rel_entr
 
 from cvx_sa.backend import SA_IPM
+from cvx_sa.compiler.compiler import require_problem
 from cvx_sa.modeling.data import Data
 from cvx_sa.modeling.expectation import sample_average
 from cvx_sa.modeling.noisy import Noisy
@@ -80,8 +82,7 @@ def compare(
 
     SA_IPM gets `time_limit` as its own option. Any other solver runs in a process that ends at the limit.
     """
-    if not isinstance(problem, cp.Problem):
-        raise TypeError(f"compare takes a CVXPY problem, not {type(problem).__name__}.")
+    require_problem(problem)
     if isinstance(solvers, str) or not solvers:
         raise ValueError("compare needs a list of solvers, such as [SA_IPM, cp.CLARABEL].")
     if time_limit is not None and not (isinstance(time_limit, Real) and 0 < float(time_limit) < 1e9):
@@ -142,9 +143,18 @@ def _scores(judge: cp.Problem, values: Mapping[int, Any]) -> dict[str, Any]:
         variable.save_value(values[variable.id])
         constraints += variable.domain
     with np.errstate(all="ignore"):  # a point outside the objective's domain scores NaN
-        violations = [np.max(_multiplied(constraint).violation(), initial=0) for constraint in constraints]
+        violations = [np.max(_violation(_multiplied(constraint)), initial=0) for constraint in constraints]
         objective = _multiplied(judge.objective).value
     return {"objective": float(objective), "violation": float(np.max(violations, initial=0))}
+
+
+def _violation(constraint: Any) -> Any:
+    """CVXPY measures an exponential cone by a solve, which is slow and only good to about 1e-5."""
+    if not isinstance(constraint, cp.ExpCone):
+        return constraint.violation()
+    x, y, z = (arg.value for arg in constraint.args)
+    outside, y, z = -np.minimum(y, z), np.maximum(y, 0), np.maximum(z, 0)
+    return np.maximum(outside, np.fmin(x + rel_entr(y, z), y * np.exp(x / y) - z))  # by moving x, or z
 
 
 def _multiplied(node: Any) -> Any:

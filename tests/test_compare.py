@@ -98,6 +98,22 @@ def test_an_infeasible_point_is_not_the_best():
     assert exact.distance == 0
 
 
+def test_exponential_cones_are_judged_exactly():
+    w, u = cp.Variable(4), cp.Variable(len(X))
+    problem = cp.Problem(cp.Minimize(cp.mean(u)), [cp.ExpCone(X @ w - Y, np.ones(len(X)), u)])
+    assert compare(problem, [SA_IPM]).rows[0].violation < 1e-12
+    t = cp.Variable()
+    lax = misbehaving(lambda data: data.update(b=data["b"] + [0, 0, 0.25]))
+    (row,) = compare(cp.Problem(cp.Minimize(t), [cp.ExpCone(-1, 1, t)]), [lax]).rows
+    assert row.violation == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("call", [compare, cvx_sa.explain, cvx_sa.oracles])
+def test_an_expression_is_not_a_problem(call):
+    with pytest.raises(TypeError, match="CVXPY problem, not Variable"):
+        call(cp.Variable())
+
+
 def test_an_infeasible_problem_has_no_numbers():
     x = cp.Variable()
     (row,) = compare(cp.Problem(cp.Minimize(x), [x >= 1, x <= 0]), [SA_IPM]).rows

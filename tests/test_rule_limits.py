@@ -4,6 +4,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 
+from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
 from cvx_sa.compiler import compile_problem
 
@@ -95,3 +96,26 @@ def test_the_worst_row_of_a_smooth_loss_is_sampled(worst):
 
 def test_the_worst_row_of_a_cube_keeps_the_domain():
     assert_agrees(cp.max(cp.power(z, 3)) + cp.sum_squares(r))
+
+
+@pytest.mark.parametrize(
+    "squared",
+    [
+        cp.square,
+        cp.sum_squares,
+        lambda total: cp.huber(total, 1e12),
+        lambda total: cp.power(total, 2, approx=False),
+    ],
+)
+def test_a_bound_on_the_square_of_a_large_sum(squared):
+    total, limit = cp.norm1(2000 * r), 2000 * 1.5 * ROWS
+    direct = cp.Problem(cp.Minimize(ridge), [cp.norm1(r) <= 1.5 * ROWS])
+    problem = cp.Problem(cp.Minimize(ridge), [squared(total) <= limit**2])
+    assert problem.solve(solver=SA_IPM) == pytest.approx(direct.solve(solver=cp.CLARABEL), rel=1e-6)
+    assert problem.status == cp.OPTIMAL
+    dual = 2 * limit * 2000 * problem.constraints[0].dual_value
+    assert dual == pytest.approx(direct.constraints[0].dual_value, rel=1e-3)
+
+
+def test_exact_zeros_do_not_cost_the_optimum_beside_a_huge_row():
+    assert judge(RandomModel(draw_recipe(3445)), SA_IPM).solved

@@ -1,6 +1,6 @@
 """From a CVXPY problem to a model, and back.
 
-respell       Python loops become vector expressions
+respell       the tree is rewritten once: Python loops become vector expressions (loops)
 slacks        per-row variables are replaced by what their constraints make them (substitution)
 walk          reductions over rows become terms (sums, reader, compositions, closing, terms)
 exact, small  what is left becomes the small part, through CVXPY's reductions if need be (general)

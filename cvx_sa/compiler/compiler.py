@@ -37,7 +37,13 @@ def compile_problem(problem: Any, options: Options | None = None, gp: bool = Fal
     return Compiler(problem, gp).compile(options or Options())
 
 
+def require_problem(problem: Any) -> None:
+    if not isinstance(problem, cp.Problem):
+        raise TypeError(f"Expected a CVXPY problem, not {type(problem).__name__}.")
+
+
 def require_convex(problem: Any, gp: bool = False) -> None:
+    require_problem(problem)
     make_problem_form(problem, gp, False)  # raises unless the problem follows the rules of DCP or DGP
     if problem.is_mixed_integer() or any(isinstance(each, FiniteSet) for each in problem.constraints):
         raise NotImplementedError("It has integer variables, and only continuous ones are supported.")

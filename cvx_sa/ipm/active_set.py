@@ -13,6 +13,7 @@ from cvx_sa.ipm.scaling import reciprocal
 
 SHIFT = 1e-12  # for a singular face; solving again from the new point removes its effect
 MARGIN = 1e-2  # a face is solved exactly, so its residuals must be well within the tolerance
+UNPRICED = 1e-13  # no multiplier prices the violation of an inactive row, so it must be mere rounding
 
 
 def places_of(program: Program, x: Array) -> Array:
@@ -73,14 +74,15 @@ class ActiveSet:
             gradient = Px + p.q + z @ G
             dual_room = self.slopes + np.abs(Px) + np.abs(z) @ self.G_sizes
             dual_room = self.tol * (dual_room + 1e-3 * (dual_room * columns).max(initial=0) / columns)
-            room = self.tol * (np.abs(p.h) + self.G_sizes @ p.magnitudes(x, columns))
+            row_sizes = np.abs(p.h) + self.G_sizes @ p.magnitudes(x, columns)
             # The objective's slopes to the right and to the left of x.
             right = gradient + np.where(x >= p.kink, p.l1, -p.l1)
             left = gradient + np.where(x > p.kink, p.l1, -p.l1)
             held, crossed = low == high, (x < low) | (x > high)
             rise = held & (right < -dual_room) & (x < p.upper)
             fall = held & (left > dual_room) & (x > p.lower)
-            flipped = np.where(active, (z < 0) & ~self.equality, slack < -room)
+            flipped = np.where(active, (z < 0) & ~self.equality, slack < -UNPRICED * row_sizes)
+            is_stationary = (np.abs(gradient + signs) <= dual_room)[free].all()
 
             if (crossed | rise | fall).any() or flipped.any():
                 x = np.minimum(np.maximum(x, low), high)
@@ -96,9 +98,7 @@ class ActiveSet:
                 if (guess := low.tobytes() + high.tobytes() + active.tobytes()) in seen:
                     return None
                 seen.add(guess)
-            elif (np.abs(gradient + signs) <= dual_room)[free].all() and (np.abs(slack) <= room)[
-                active
-            ].all():
+            elif is_stationary and (np.abs(slack) <= self.tol * row_sizes)[active].all():
                 lower = np.where(x == p.lower, np.maximum(right, 0), 0)
                 upper = np.where(x == p.upper, np.maximum(-left, 0), 0)
                 error = np.abs((gradient + signs) * x)[free].sum() + np.abs(z * slack)[active].sum()

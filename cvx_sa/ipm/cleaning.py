@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
-from cvx_sa.ipm.active_set import segments
+from cvx_sa.ipm.active_set import UNPRICED, segments
 from cvx_sa.ipm.point import Point
 from cvx_sa.ipm.program import Place
 from cvx_sa.ipm.stopping import Quality
@@ -27,7 +27,7 @@ def guess_places(point: Point, tight: Array) -> Array:
     return places
 
 
-def snap(point: Point, places: Array, quality: Quality, tol: float) -> Array | None:
+def snap(point: Point, places: Array, quality: Quality, tol: float, is_final: bool) -> Array | None:
     """The program's x, moved onto these places, or None if that would spoil the residuals or the gap."""
     form, program, inner = point.form, point.form.program, point.form.primal(point.x / point.tau)
     low, high = segments(program, places)
@@ -45,7 +45,11 @@ def snap(point: Point, places: Array, quality: Quality, tol: float) -> Array | N
         [scaled, np.maximum(form.live(scaled)[form.soft_rows] - form.b[form.soft_rows], 0)]
     )
     excess = form.cones.excess(form.b - form.times(scaled))[: form.soft_rows.start]
-    if excess.any() and not (excess * point.tau <= tol * point.row_scales[: len(excess)]).all():
-        return None
+    if excess.any():
+        # The gap has priced the iterate's own residuals. A larger one could hide any loss in the objective.
+        priced = form.cones.pool(np.abs(point.rz), np.maximum) + min(tol, UNPRICED) * point.row_scales
+        allowed = np.minimum(priced, tol * point.row_scales) if is_final else tol * point.row_scales
+        if not (excess * point.tau <= allowed[: len(excess)]).all():
+            return None
     value = (scaled @ (form.curvature(scaled) / 2 + form.q) + form.constant) * form.cost
     return x if value - quality.dual_objective <= quality.allowed_gap else None

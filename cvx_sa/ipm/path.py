@@ -98,7 +98,9 @@ class Path:
         """Go a little further if that may give exact zeros, or a gap that owes nothing to its floor."""
         while True:
             point, earlier, quality = self.best
-            x = snap(point, guess_places(point, binding(point, earlier)), quality, self.tol)
+            x = snap(
+                point, guess_places(point, binding(point, earlier)), quality, self.tol, self.judge.gap is None
+            )
             done = x is not None and quality.gap <= self.tol * abs(quality.objective)
             if done or not steps or not self._step():
                 return self._answer(Status.OPTIMAL, x)

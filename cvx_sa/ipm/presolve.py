@@ -1,21 +1,22 @@
-"""Rewrites that give a program an interior, and only 3-D power cones. Each comes with its inverse."""
+"""Rewrites that give a program an interior, balanced cones and only 3-D power cones. Each has its inverse."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix
-from cvx_sa.ipm.program import Duals, Hinges, Program
-
-Rewrite = tuple[Program, Callable[[Duals], Duals]]
+from cvx_sa.ipm.balancing import balance_power_cones, balance_squares
+from cvx_sa.ipm.program import Duals, Hinges, Program, Rewrite
 
 
 def presolve(program: Program) -> Rewrite:
     """The program's x is the start of the new one's, and the function maps the multipliers back."""
     inverses = []
-    for rewrite in drop_free_rows, drop_idle_hinges, fix_by_equalities, split_power_cones:
+    rewrites = [drop_free_rows, drop_idle_hinges, fix_by_equalities, split_power_cones]
+    if program.origin is not None:  # h is then the slack at a point near the answer
+        rewrites += [balance_power_cones, balance_squares]
+    for rewrite in rewrites:
         if result := rewrite(program):
             program, inverse = result
             inverses.append(inverse)

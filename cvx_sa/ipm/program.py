@@ -7,6 +7,7 @@
 The Lagrangian adds zᵀ(Gx + hinge sums − h), with z in the dual cones.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -160,6 +161,9 @@ class Duals:
     lower: Array  # nonnegative, and zero where there is no bound
     upper: Array
     hinges: tuple[Array, ...] = ()  # the Lagrangian's derivative in each live row's r
+
+
+Rewrite = tuple[Program, Callable[[Duals], Duals]]  # an equivalent program, and the way back for its duals
 
 
 @dataclass(frozen=True)
