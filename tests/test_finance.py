@@ -25,8 +25,9 @@ def test_a_library_agrees_with_clarabel(name, market, monkeypatch):
     np.testing.assert_allclose(weights, exact_weights, atol=1e-3)
 
 
-@pytest.mark.parametrize("example", [fair_classifier, cvar_portfolio, kelly_bet])
-def test_an_example_agrees_with_its_exact_solver(example):
-    ours, exact = example.main(600).rows
+@pytest.mark.filterwarnings("error:The objective has no finite minimiser")
+@pytest.mark.parametrize("example, rows", [(fair_classifier, 2000), (cvar_portfolio, 600), (kelly_bet, 600)])
+def test_an_example_agrees_with_its_exact_solver(example, rows):
+    ours, exact = example.main(rows).rows
     assert ours.status == exact.status == "optimal"
     assert ours.objective == pytest.approx(exact.objective, rel=1e-6)

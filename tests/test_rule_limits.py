@@ -119,3 +119,36 @@ def test_a_bound_on_the_square_of_a_large_sum(squared):
 
 def test_exact_zeros_do_not_cost_the_optimum_beside_a_huge_row():
     assert judge(RandomModel(draw_recipe(3445)), SA_IPM).solved
+
+
+@pytest.mark.parametrize("p", [2, 4.0, 6])
+def test_an_exact_even_power_has_no_domain(p):
+    size = cp.power(cp.abs(z), p)
+    value = cp.Problem(cp.Minimize(cp.mean(cp.power(z, p, approx=False)) + 9 * cp.sum_squares(r))).solve(
+        SA_IPM
+    )
+    assert value == pytest.approx(
+        cp.Problem(cp.Minimize(cp.mean(size) + 9 * cp.sum_squares(r))).solve(SA_IPM)
+    )
+    assert z.value.min() < 0
+
+
+def test_a_power_of_a_long_sum():
+    scores = np.tile(X, (100, 1)) @ w - np.tile(y, 100)
+    problem = cp.Problem(cp.Minimize(ridge), [cp.power(cp.norm1(scores), 3) <= (150.0 * ROWS) ** 3])
+    direct = cp.Problem(cp.Minimize(ridge), [cp.norm1(r) <= 1.5 * ROWS])
+    assert problem.solve(solver=SA_IPM) == pytest.approx(direct.solve(solver=cp.CLARABEL), rel=1e-6)
+
+
+def test_a_cone_model_ends_at_a_point_that_is_already_optimal():
+    t = cp.Variable()
+    assert_agrees(cp.quad_over_lin(cp.pos(r), cp.sqrt(t)) + t + ridge)
+
+
+def test_a_logarithm_of_a_large_sum():
+    limit = 1e5 * 1.5 * ROWS
+    problem = cp.Problem(cp.Minimize(ridge), [cp.log(2 * limit - cp.norm1(1e5 * r)) >= np.log(limit)])
+    direct = cp.Problem(cp.Minimize(ridge), [cp.norm1(r) <= 1.5 * ROWS])
+    assert problem.solve(solver=SA_IPM) == pytest.approx(direct.solve(solver=cp.CLARABEL), rel=1e-6)
+    dual = problem.constraints[0].dual_value * 1e5 / limit
+    assert dual == pytest.approx(direct.constraints[0].dual_value, rel=1e-3)

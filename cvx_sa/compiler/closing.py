@@ -9,13 +9,12 @@ from cvx_sa.arrays import Array
 from cvx_sa.compiler import terms
 from cvx_sa.compiler.affine import Affine
 from cvx_sa.compiler.found import Estimate, Remainder, Sum, Total
-from cvx_sa.compiler.functions import Mark, Product, RowFunction, Score
+from cvx_sa.compiler.functions import Mark, Product, RowFunction, Score, has_domain
 from cvx_sa.compiler.indices import Draws
 from cvx_sa.compiler.polynomial import ONE, Polynomial, indicator
 from cvx_sa.compiler.shelf import Table
 from cvx_sa.compiler.small import ZERO, Block
 from cvx_sa.compiler.terms import Draft, Merged
-from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.rows.columns import Column
 
@@ -100,8 +99,7 @@ def _guarded(each: Sum, walk: "Walk") -> RowFunction:
     function = RowFunction(each.function.linear)
     for summand in each.function.summands:
         loss, weight, (score, *_) = summand
-        has_domain = isinstance(loss, SmoothLoss) and loss.positive_domain
-        if has_domain and weight.number is None and isinstance(each.table, int):
+        if has_domain(loss) and weight.number is None and isinstance(each.table, int):
             idle = indicator(weight.monic().column(), 0)
             if _column_sums(None, idle, each.table, walk)[0]:
                 summand = summand._replace(scores=(score * (ONE - idle) + Score.fixed(idle),))

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from cvxpy.utilities.power_tools import is_power2
 from scipy.special import xlogy
 
 from cvx_sa.compiler.errors import NoRule
@@ -20,7 +19,7 @@ from cvx_sa.compiler.functions import (
     nested,
 )
 from cvx_sa.compiler.polynomial import ONE, Polynomial
-from cvx_sa.compiler.trees import kind
+from cvx_sa.compiler.trees import is_even, kind
 from cvx_sa.losses import loss_for
 from cvx_sa.losses.base import Loss, SmoothLoss
 from cvx_sa.losses.huber import Huber
@@ -155,7 +154,7 @@ def _power(atom: Any, base: RowFunction, sense: float) -> RowFunction:
         return base if p else RowFunction.fixed(ONE)
     if p < 1:
         return RowFunction.of(FallingPower(p), base.affine("a power")) * (1.0 if p < 0 else -1.0)
-    if is_power2(atom.p_used) or base.summands:
+    if is_even(atom) or base.summands:
         return even(Square() if p == 2 else AbsolutePower(p), base * sense)
     return even(AbsolutePower(p), base) + RowFunction.of(Nonpositive(), base.linear * -1.0)
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Weight = Array | float  # one for all entries, or one for each in Fortran order
 
+PENALTIES = ("abs", "norm1", "square", "quad_over_lin", "QuadForm")
+
 
 def attribute_limits(variable: Any, unknowns: Affine, trees: Trees) -> Iterator[Affine]:
     """Expressions that a variable's attributes keep at most zero."""
@@ -65,9 +67,7 @@ def penalise(expr: Any, weight: Weight, walk: "Walk") -> bool:
     name, small = kind(expr), walk.small
     if name == "Power" and expr.p_used == 2:
         name = "square"
-    if name not in ("abs", "norm1", "square", "quad_over_lin", "QuadForm") or walk.trees.holds(
-        expr, EXPECTATION
-    ):
+    if name not in PENALTIES or walk.trees.holds(expr, EXPECTATION):
         return False
     if name not in ("abs", "square"):
         if np.ndim(weight) and expr.size > 1:
@@ -122,9 +122,8 @@ def apply(expr: Any, walk: "Walk") -> Affine | None:
         return sizes if name == "abs" else sizes.grouped(_groups(expr), expr.size)
     if name in ("max", "min", "norm_inf") and expr.size == 1:
         signs = {"max": [1.0], "min": [-1.0]}.get(name) or _signs(args[0])
-        return small.above([walk.signed(args[0], sign) for sign in signs], 1) * (
-            -1.0 if name == "min" else 1.0
-        )
+        bound = small.above([walk.signed(args[0], sign) for sign in signs], 1)
+        return bound * -1.0 if name == "min" else bound
     if name == "sum_largest" and expr.size == 1 and expr.k < args[0].size:
         threshold, count = small.unknowns(), args[0].size
         excess = small.above([walk.affine(args[0]) - threshold.spread(count), Affine.fixed(0.0)], count)

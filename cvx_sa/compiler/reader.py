@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from cvx_sa.compiler.walk import Walk
 
 FEW_BLOCKS = 4  # more constant matrices side by side are joined into one
+FEW_GROUPS = 32  # the indicators of more are sparse
 
 Segment = tuple[Index, int, RowFunction]  # some entries, their number, and the function that they are
 
@@ -254,12 +255,8 @@ def _combine(matrix: Any, *weights: float) -> Array:
 
 
 def _one_hot(labels: Array, width: float) -> Any:
-    return (
-        (labels[:, None] == np.arange(width)).astype(float) if width <= 32 else _sparse_one_hot(labels, width)
-    )
-
-
-def _sparse_one_hot(labels: Array, width: float) -> Any:
+    if width <= FEW_GROUPS:
+        return (labels[:, None] == np.arange(width)).astype(float)
     count = len(labels)
     return sp.csr_array((np.ones(count), labels.astype(int), np.arange(count + 1)), shape=(count, int(width)))
 

@@ -7,7 +7,6 @@ import cvxpy as cp
 from cvxpy.atoms.affine.add_expr import AddExpression
 from cvxpy.atoms.affine.index import index as Slice
 from cvxpy.atoms.affine.index import special_index
-from cvxpy.atoms.elementwise.elementwise import Elementwise
 from cvxpy.constraints import SOC, Equality, Inequality
 
 from cvx_sa.compiler.indices import STACKING
@@ -21,11 +20,12 @@ from cvx_sa.compiler.trees import (
     Trees,
     is_even,
     kind,
+    limits_domain,
     operands,
     with_operands,
 )
 
-LONG_CONE = 1000  # a second-order cone of this size is read as a norm over rows
+LONG = 1000  # rows
 SMOOTH = ("exp", "logistic", "Power", "huber", "HuberAtom", "log", "log1p")
 
 
@@ -38,7 +38,8 @@ class Respelled:
 
 
 def respell(problem: Any, trees: Trees) -> Respelled:
-    rewritten = _Rewriter(trees)
+    roots = [problem.objective.expr, *problem.constraints]
+    rewritten = _Rewriter(trees, has_long_sums=max(map(trees.longest, roots)) >= LONG)
     found = Respelled(rewritten(problem.objective.expr))
     constraints = list({constraint.id: constraint for constraint in problem.constraints}.values())
     for relation in (Inequality, Equality) if len(constraints) >= LOOP else ():
@@ -51,7 +52,7 @@ def respell(problem: Any, trees: Trees) -> Respelled:
     stacked = {member.id for members in found.loops.values() for member in members}
     for constraint in (each for each in constraints if each.id not in stacked):
         left, *right = constraint.args
-        if isinstance(constraint, SOC) and left.size == 1 and right[0].size >= LONG_CONE:
+        if isinstance(constraint, SOC) and left.size == 1 and right[0].size >= LONG:
             found.constraints.append(cp.norm(right[0].flatten("F"), 2) <= left)
             found.cones[found.constraints[-1].id] = constraint
         elif type(constraint) is Inequality and _is_risk_bound(left, right[0]):
@@ -60,15 +61,15 @@ def respell(problem: Any, trees: Trees) -> Respelled:
             found.constraints.append(Inequality(cp.sum(shares), cp.Constant(1.0), constraint.id))
         else:
             found.constraints.append(rewritten(constraint))
-    found.constraints += _indexed_domains([problem.objective.expr, *constraints], trees)
+    found.constraints += _indexed_domains(roots, trees)
     return found
 
 
 class _Rewriter:
     """A node that two branches share stays shared."""
 
-    def __init__(self, trees: Trees):
-        self._trees = trees
+    def __init__(self, trees: Trees, has_long_sums: bool):
+        self._trees, self._has_long_sums = trees, has_long_sums
         self._done: dict[int, Any] = {}
 
     def __call__(self, node: Any) -> Any:
@@ -89,7 +90,17 @@ class _Rewriter:
         if kind(node) == "Power" and node.p_used == 2 and kind(args[0]) == "Pnorm" and args[0].p == 2:
             return cp.sum_squares(self(args[0].args[0]), axis=args[0].axis, keepdims=args[0].keepdims)
         node = with_operands(node, list(map(self, args)))
+        if self._has_long_sums and kind(node) == "Power" and node.size < FEW_ROWS:
+            return _by_power_cone(node)
         return _loss_of_extreme(node) if kind(node) in ("max", "min") else node
+
+
+def _by_power_cone(power: Any) -> Any:
+    """A long sum is far from 1, where CVXPY's chain of second-order cones loses all accuracy."""
+    if power.p_used in (None, 2):  # a square takes a single cone
+        return power
+    exact = cp.power(power.args[0], float(power.p_used), approx=False)
+    return exact if is_even(exact) == is_even(power) and exact.is_dcp() else power
 
 
 def _loss_of_extreme(extreme: Any) -> Any:
@@ -99,7 +110,7 @@ def _loss_of_extreme(extreme: Any) -> Any:
         return extreme
     same, opposite = (cp.max, cp.min) if kind(extreme) == "max" else (cp.min, cp.max)
     score, axes = loss.args[0], {"axis": extreme.axis, "keepdims": extreme.keepdims}
-    if is_even(loss):
+    if is_even(loss) and cp.abs(score).is_dcp():
         return loss.copy([same(cp.abs(score), **axes)])
     if kind(loss) == "Power" and loss.p_used > 1 and not score.is_nonneg():
         return extreme  # the other rows' domains would be lost
@@ -121,7 +132,7 @@ def _indexed_domains(roots: list[Any], trees: Trees) -> list[Any]:
         if not trees.holds(node, DOMAIN) or (id(node), is_indexed) in seen:
             continue
         seen.add((id(node), is_indexed))
-        if is_indexed and isinstance(node, Elementwise) and not trees.holds(node, FIELD):
+        if is_indexed and limits_domain(node) and not trees.holds(node, FIELD):
             domains += [each for each in node._domain() if each.is_dcp() and not each.expr.is_nonpos()]
         waiting += [(arg, is_indexed or isinstance(node, Slice | special_index)) for arg in operands(node)]
     return domains

@@ -119,10 +119,8 @@ class Shelf:
         array = constant.source if isinstance(constant, Data) else self.trees.value(constant)
         name = _name(constant)
         if axis:
-            array, name = (
-                (np.asarray(array) if isinstance(array, Frame) else array).T,
-                f"the transpose of {name}",
-            )
+            array = (np.asarray(array) if isinstance(array, Frame) else array).T
+            name = f"the transpose of {name}"
         is_vector = constant.size == array.shape[0]
         if is_vector and not isinstance(constant, Data):
             entries = dense(array).reshape(-1)

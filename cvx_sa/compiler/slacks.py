@@ -98,10 +98,8 @@ class Finder:
 
     def _partnered(self, variable: Any, partner: Any, equality: Any) -> Slack | None:
         """The variable as the second half of a split residual, with which the first rises and falls."""
-        if [sorted(trends(equality, each, self._trees)) for each in (variable, partner)] not in (
-            [[1], [-1]],
-            [[-1], [1]],
-        ):
+        signs = [trends(equality, each, self._trees) for each in (variable, partner)]
+        if signs not in ([{1}, {-1}], [{-1}, {1}]):
             return None
         own, other = self._pressed(variable, equality), self._pressed(partner, equality)
         if not (own and other and own.side == other.side):

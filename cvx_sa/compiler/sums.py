@@ -165,13 +165,13 @@ class Reductions:
 
     def _add(self, rows: Rowwise, weight: float, total: Total, root: bool = False) -> None:
         for count, function in rows:
-            if function.summands and self.walk.plain_sums_only and (root or total is not self.walk.objective):
-                raise NoRule()
-            if (
-                function.summands
-                and not self.walk.plain_sums_only
-                and self._is_sparse_program(count, function)
-            ):
+            if not function.summands:
+                is_refused = False
+            elif self.walk.plain_sums_only:
+                is_refused = root or total is not self.walk.objective
+            else:
+                is_refused = self._is_sparse_program(count, function)
+            if is_refused:
                 raise NoRule()
             total.sums.append(Sum(count, function * weight, root))
 

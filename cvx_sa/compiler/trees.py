@@ -10,7 +10,7 @@ from cvxpy.atoms.affine.binary_operators import MulExpression, multiply
 from cvxpy.atoms.affine.promote import Promote
 from cvxpy.atoms.affine.unary_operators import NegExpression
 from cvxpy.atoms.atom import Atom
-from cvxpy.atoms.elementwise.elementwise import Elementwise
+from cvxpy.atoms.elementwise.power import PowerApprox
 from cvxpy.constraints.constraint import Constraint
 from cvxpy.expressions.leaf import Leaf
 from cvxpy.utilities.power_tools import is_power2
@@ -76,21 +76,7 @@ class Trees:
         known = self._current if self.holds(node, CHANGING) else self._values
         if id(node) not in known:
             self.require_stored(node)
-            if (
-                node.args
-                and isinstance(node.args[0], Data)
-                and (streamed := self._streamed(node)) is not None
-            ):
-                value = streamed
-            elif node.args:
-                value = (
-                    node.numeric([self._operand(arg, node) for arg in node.args])
-                    if node.size
-                    else np.zeros(node.shape)
-                )
-            else:
-                value = node.value if getattr(node, "sparse_idx", None) is None else node.value_sparse
-            if value is None:
+            if (value := self._evaluate(node)) is None:
                 raise cp.error.ParameterError(f"The Parameter {node.name()} has no value.")
             known[id(node)] = (
                 value if sp.issparse(value) and node.ndim == 2 else dense(value).reshape(node.shape)
@@ -126,9 +112,16 @@ class Trees:
             return left, right
         return right, left
 
-    def _operand(self, arg: Any, atom: Any) -> Any:
-        """NumPy's stacking takes no sparse block."""
-        return dense(self.value(arg)) if isinstance(atom, STACKING) else self.value(arg)
+    def _evaluate(self, node: Any) -> Any:
+        if not node.args:
+            return node.value if getattr(node, "sparse_idx", None) is None else node.value_sparse
+        if isinstance(node.args[0], Data) and (streamed := self._streamed(node)) is not None:
+            return streamed
+        if not node.size:
+            return np.zeros(node.shape)
+        values = list(map(self.value, node.args))
+        # NumPy's stacking takes no sparse block.
+        return node.numeric(list(map(dense, values)) if isinstance(node, STACKING) else values)
 
     def _streamed(self, node: Any) -> Array | None:
         """A sum or product of shared data from one pass, without loading it."""
@@ -155,7 +148,7 @@ class Trees:
                 kinds |= VARIABLE | PARAMETER
             elif not kinds & UNKNOWN and node.parameters():  # such as an exponent, which is no operand
                 kinds |= PARAMETER
-            elif isinstance(node, Elementwise) and kinds & VARIABLE and _has_domain(node):
+            elif kinds & VARIABLE and limits_domain(node):
                 kinds |= DOMAIN
             facts = self._facts[id(node)] = Facts(kinds, longest, tall, node)
         return facts
@@ -175,11 +168,13 @@ def is_even(atom: Any) -> bool:
         case "Pnorm":
             return bool(atom.p > 1)
         case "Power":
-            return bool(atom.p_used and atom.p_used > 1 and is_power2(atom.p_used))
+            # Other powers have a domain, in the cones that CVXPY makes of them.
+            p = atom.p_used or 0
+            return bool(p > 1 and (is_power2(p) if isinstance(atom, PowerApprox) else p % 2 == 0))
     return kind(atom) in ("abs", "norm1", "norm_inf", "quad_over_lin", "HuberAtom", "huber")
 
 
-def _has_domain(atom: Any) -> bool:
+def limits_domain(atom: Any) -> bool:
     if kind(atom) == "Power":
         return not is_even(atom)
     return kind(atom) in ("log", "log1p", "entr", "kl_div", "rel_entr")

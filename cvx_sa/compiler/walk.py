@@ -25,7 +25,7 @@ from cvx_sa.compiler.slacks import Slack
 from cvx_sa.compiler.small import ZERO, Block, Small, undone_on_failure
 from cvx_sa.compiler.substitution import Substitution
 from cvx_sa.compiler.sums import FEW_ROWS, Reductions
-from cvx_sa.compiler.trees import EXPECTATION, MATRIX, NOISY, kind, operands, with_operands
+from cvx_sa.compiler.trees import EXPECTATION, MATRIX, NOISY, operands, with_operands
 from cvx_sa.modeling.expectation import Expectation
 from cvx_sa.modeling.noisy import Noisy
 
@@ -124,13 +124,9 @@ class Walk:
             return node
         self.misses.admit(node, max(getattr(node, "shape", ()), default=1))
         own = self.affine(node) if isinstance(node, Expectation) else self._reduction(node)
-        if own is not None:
-            return StandIn(node, self.small.plain(own))
-        args = [self.for_cvxpy(arg) for arg in operands(node)]
-        if kind(node) == "Power" and node.size < self.few_rows:
-            # A sum over rows is far from 1, where CVXPY's chain of second-order cones loses all accuracy.
-            return cp.power(args[0], node.p, approx=False)
-        return with_operands(node, args)
+        if own is None:
+            return with_operands(node, [self.for_cvxpy(arg) for arg in operands(node)])
+        return StandIn(node, self.small.plain(own))
 
     def _gather_rows(self, expr: Any, weight: Array | float, total: Total) -> bool:
         def each_entry() -> None:

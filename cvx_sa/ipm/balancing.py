@@ -9,62 +9,75 @@ from dataclasses import replace
 import numpy as np
 import scipy.sparse as sp
 
+from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Program, Rewrite
 from cvx_sa.ipm.scaling import rescale, squares
 
-IMBALANCE = 100  # a cone whose entries are within this factor of one another is left alone
+IMBALANCE = 100  # a cone whose bases are within this factor of one another is left alone
 
 
 def balance_power_cones(program: Program) -> Rewrite | None:
-    """(x, y, z) and (x/a, y/b, z/(a^α·b^(1−α))) lie in the same cone."""
+    """The cone a^α·b^(1−α) >= |z| keeps its form if a, b and z are divided by A, B and A^α·B^(1−α)."""
     if not program.cones.power:
         return None
     exponents = np.array(program.cones.power)
     first = len(program.h) - 3 * len(exponents)
-    entries = np.abs(program.h[first:]).reshape(-1, 3)
-    bases = entries[:, :2].copy()  # a and b
-    for own, other in (0, 1), (1, 0):  # a base that is too small for the cone has yet to grow
-        needed = (entries[:, 2] / bases[:, other] ** exponents[:, other]) ** (1 / exponents[:, own])
-        can_grow = np.isfinite(needed) & (squares(program.G, 1)[first + own :: 3] > 0)
-        bases[:, own] = np.where(can_grow, np.maximum(bases[:, own], needed), bases[:, own])
-    uneven = (bases.min(axis=1) > 0) & (bases.max(axis=1) > IMBALANCE * bases.min(axis=1))
-    if not uneven.any():
+    entries, varies = program.h[first:].reshape(-1, 3), squares(program.G, 1)[first:].reshape(-1, 3) > 0
+    units = _units(entries[:, :2], np.abs(entries[:, 2]), exponents, varies[:, :2])
+    if (units == 1).all():
         return None
-    units = np.column_stack([bases, (bases**exponents).prod(axis=1)])
-    factors = np.concatenate([np.ones(first), 1 / np.where(uneven[:, None], units, 1).ravel()])
+    factors = np.append(np.ones(first), 1 / np.column_stack([units, (units**exponents).prod(axis=1)]))
     result = replace(program, G=rescale(program.G, factors, np.ones(program.size)), h=program.h * factors)
     return result, lambda duals: replace(duals, z=duals.z * factors)
 
 
-def balance_squares(program: Program) -> Rewrite | None:
-    """(a + b, a − b, v) is in a second-order cone if 4ab >= ‖v‖², which a·c and b/c keep.
+def balance_exponential_cones(program: Program) -> Rewrite | None:
+    """The cone y·exp(x/y) <= z keeps its form if z is divided by c and y·log(c) is taken from x."""
+    cones, h = program.cones, program.h
+    y = len(h) - 3 * len(cones.power) - 3 * np.arange(cones.exp) - 2
+    y = y[(h[y] > 0) & (h[y + 1] > IMBALANCE * h[y])]
+    if not len(y):
+        return None
+    c, diagonal = h[y + 1] / h[y], np.ones(len(h))
+    diagonal[y + 1] = 1 / c
+    mix = sp.diags_array(diagonal) - sp.csr_array((np.log(c), (y - 1, y)), shape=(len(h), len(h)))
+    return replace(program, G=mix @ program.G, h=mix @ h), lambda duals: replace(duals, z=mix.T @ duals.z)
 
-    CVXPY bounds a square in this way, with one of a and b constant.
-    """
-    cones, m = program.cones, len(program.h)
+
+def balance_squares(program: Program) -> Rewrite | None:
+    """CVXPY writes ab >= ‖v‖² as the second-order cone (a + b, a − b, 2v), which a/c and b·c keep."""
+    cones, h = program.cones, program.h
     sizes = np.array(cones.soc, dtype=int)
     starts = cones.zero + cones.nonneg + np.cumsum(sizes) - sizes
     first, sizes = starts[sizes > 2], sizes[sizes > 2]
     if not len(first):
         return None
-    second, G, h = first + 1, program.G, program.h
-    G = sp.csr_array(G) if sp.issparse(G) else G
-    a, b = (h[first] + h[second]) / 2, (h[first] - h[second]) / 2
-    a_is_fixed, b_is_fixed = (squares(G[first] + sign * G[second], 1) == 0 for sign in (1, -1))
-    v_squared = np.add.reduceat(np.append(h, 0) ** 2, np.column_stack([first + 2, first + sizes]).ravel())[
-        ::2
-    ]
-    fixed, other = np.where(a_is_fixed, [a, b], [b, a])
-    ratio = np.maximum(other, v_squared / (4 * fixed)) / fixed
-    uneven = (a_is_fixed | b_is_fixed) & (fixed > 0) & (ratio > IMBALANCE)
-    if not uneven.any():
+    second, G = first + 1, sp.csr_array(program.G) if sp.issparse(program.G) else program.G
+    bases = np.column_stack([h[first] + h[second], h[first] - h[second]]) / 2
+    varies = np.column_stack([squares(G[first] + sign * G[second], 1) > 0 for sign in (1, -1)])
+    spans = np.column_stack([first + 2, first + sizes]).ravel()
+    norms = np.sqrt(np.add.reduceat(np.append(h, 0) ** 2, spans)[::2]) / 2
+    units = _units(bases, norms, np.full(bases.shape, 0.5), varies)
+    is_product = squares(G[first] * G[second], 1) > 0  # the two rows of a plain norm share no unknown
+    chosen = is_product & (units != 1).any(axis=1)
+    if not chosen.any():
         return None
-    c, first, second = (ratio ** np.where(a_is_fixed, 0.5, -0.5))[uneven], first[uneven], second[uneven]
-    # From a pair of rows to its sum and difference. Applied by itself, it cancels t exactly.
-    diagonal, factors = np.ones(m), np.ones(m)
-    diagonal[second], factors[first], factors[second] = -1, c / 2, 1 / (2 * c)
-    pairs = sp.csr_array((np.ones(len(first)), (first, second)), shape=(m, m))
+    c, first, second = np.sqrt(units[chosen, 0] / units[chosen, 1]), first[chosen], second[chosen]
+    diagonal, factors = np.ones(len(h)), np.ones(len(h))
+    diagonal[second], factors[first], factors[second] = -1, 1 / (2 * c), c / 2
+    pairs = sp.csr_array((np.ones(len(first)), (first, second)), shape=(len(h), len(h)))
+    # From two rows to their sum and difference. It is applied alone, so that the larger base cancels exactly.
     mix = sp.diags_array(diagonal) + pairs + pairs.T
     back = mix @ sp.diags_array(factors)
     result = replace(program, G=back @ (mix @ G), h=back @ (mix @ h))
     return result, lambda duals: replace(duals, z=mix @ (back.T @ duals.z))
+
+
+def _units(bases: Array, means: Array, exponents: Array, varies: Array) -> Array:
+    """The sizes of each cone's two bases, or ones if they are alike. A base grows until the cone holds."""
+    units = np.abs(bases)
+    for own, other in (0, 1), (1, 0):
+        needed = (means / units[:, other] ** exponents[:, other]) ** (1 / exponents[:, own])
+        np.maximum(units[:, own], needed, out=units[:, own], where=varies[:, own] & np.isfinite(needed))
+    least, most = units.min(axis=1, keepdims=True), units.max(axis=1, keepdims=True)
+    return np.where((least > 0) & (most > IMBALANCE * least), units, 1.0)

@@ -93,7 +93,10 @@ class Form:
                 G = abs(G) + (
                     sp.csr_array(row) @ sp.csr_array(addition) if sp.issparse(G) else row * addition
                 )
-        proxies = [*spreads, np.sqrt(np.abs(curvature)), np.abs(self.program.q) + self.program.l1]
+        slopes = np.abs(self.program.q) + self.program.l1
+        if self.program.origin is not None:  # near the optimum, q is only the rounding of such terms
+            slopes = np.maximum(slopes, np.abs(curvature * self.program.origin))
+        proxies = [*spreads, np.sqrt(np.abs(curvature)), slopes]
         return equilibrate(G, np.array(proxies), self.cones)
 
     def _fill_rows(self, G: Matrix, row_factors: Array, columns: Array) -> None:
@@ -157,9 +160,8 @@ class Form:
 
         weights = np.zeros(self.t_rows.start - first)
         weights[: len(self.kinked)] = 2 * program.l1[self.kinked]
-        self.joins: list[
-            tuple[int, slice, Array]
-        ] = []  # a row of G, some of t, and their weights in that row
+        # A row of G, some of t, and their weights in that row.
+        self.joins: list[tuple[int, slice, Array]] = []
         for hinges, rows, spread in zip(program.hinges, self.hinge_rows, spreads, strict=True):
             span = slice(rows.start - first, rows.stop - first)
             if hinges.weight is not None and hinges.row is None:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix
-from cvx_sa.ipm.balancing import balance_power_cones, balance_squares
+from cvx_sa.ipm.balancing import balance_exponential_cones, balance_power_cones, balance_squares
 from cvx_sa.ipm.program import Duals, Hinges, Program, Rewrite
 
 
@@ -15,7 +15,7 @@ def presolve(program: Program) -> Rewrite:
     inverses = []
     rewrites = [drop_free_rows, drop_idle_hinges, fix_by_equalities, split_power_cones]
     if program.origin is not None:  # h is then the slack at a point near the answer
-        rewrites += [balance_power_cones, balance_squares]
+        rewrites += [balance_power_cones, balance_exponential_cones, balance_squares]
     for rewrite in rewrites:
         if result := rewrite(program):
             program, inverse = result
