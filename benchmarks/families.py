@@ -88,11 +88,13 @@ class L1Logistic(Lasso):
 
 
 class SparseLogistic(L1Logistic):
+    """L1 logistic regression on words, at liblinear's C = 0.1, which keeps a few thousand of them."""
+
     name, kind, size = "sparse-logistic", "words", (200_000, 100_000)
 
     def __init__(self, X, y):
         super().__init__(X, y)
-        self.penalty = 10 / self.rows  # liblinear's C = 0.1, which keeps a few thousand words
+        self.penalty = 10 / self.rows
 
 
 class Multinomial(Family):

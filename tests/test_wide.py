@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import cvx_sa
 from benchmarks.families import make
+from benchmarks.random_models import RandomModel, Recipe, judge
 from cvx_sa import SA_IPM
 from cvx_sa.algorithms import wide
 from cvx_sa.algorithms.wide import hessian, table
@@ -153,6 +154,34 @@ def test_hard_columns_and_a_large_offset(always_wide):
     problem = cp.Problem(cp.Minimize(cp.sum_squares(hard @ cp.Variable(44) - (y + 1e6))))
     assert problem.solve(solver=SA_IPM) == pytest.approx(np.linalg.lstsq(plain, y)[1][0], rel=1e-8)
     assert problem.status == cp.OPTIMAL
+
+
+HARD = {
+    "zero at the start": Recipe("log", 36, 14, penalty="ridge", seed=378),
+    "unknowns without curvature": Recipe("absolute", 60, 6, "minimax", "l1", hard=("tiny objective",)),
+    "a bound just below its rows": Recipe("absolute", 77, 23, "minimax", "ridge", seed=317),
+    "constraints in mixed units": Recipe(
+        "squares", 114, 11, "objective", "ridge", "linear", ("indicators", "scaled columns"), seed=1631
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_optimal_and_the_gap_are_honest(always_wide, monkeypatch, name):
+    monkeypatch.setattr(wide, "LARGEST_MATRIX", 100)
+    verdict = judge(RandomModel(HARD[name]), SA_IPM)
+    assert (verdict.status, verdict.fault) == (cp.OPTIMAL, "")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_columns_that_nearly_cancel_do_not_loosen_the_tolerance(always_wide):
+    X, y = sample()
+    extra = np.random.default_rng(1).normal(size=300)
+    y, twins = y + 0.1 * extra, np.column_stack([X, X[:, 0] + 1e-6 * extra])
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(twins @ cp.Variable(41) - y)))
+    value, optimum = problem.solve(solver=SA_IPM), np.linalg.lstsq(np.column_stack([X, extra]), y)[1][0]
+    gap = problem.solver_stats.extra_stats.gap
+    assert value - optimum <= gap and (problem.status != cp.OPTIMAL or gap <= 1e-8 * value)
 
 
 def with_repeated_entries(X):

@@ -79,10 +79,9 @@ def measure(objective: Objective, point: Point) -> Measured:
     objective.calibrate(point)
     gradient = objective.gradient(point)
     residual = objective.residual(point.x, gradient)
+    violation, repair = objective.violation(point)
     descent, slack = objective.descent_left(point, residual), sum(each.slack for each in point.readings)
-    return Measured(
-        point, gradient, residual, descent, slack, objective.violation(point), objective.scale(point)
-    )
+    return Measured(point, gradient, residual, descent, slack + repair, violation, objective.scale(point))
 
 
 def minimise(objective: Objective, point: Point, tol: float, budget: Budget) -> tuple[Measured, Measured]:

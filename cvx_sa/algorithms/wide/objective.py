@@ -58,6 +58,7 @@ class Objective:
             raise NotImplementedError(
                 "its objective is not finite at zero; give the variables starting values"
             )
+        self._largest = 0.0  # size of the objective so far
         self.calibrate(origin)
         self.stiffen(origin)
         self.origin = self.at(origin.x, origin.scores)
@@ -65,7 +66,8 @@ class Objective:
     def calibrate(self, point: Point) -> None:
         triples = zip(self.sums, point.scores, self._norms, strict=True)
         metric = sum(each.typical_curvature(z) * norms for each, z, norms in triples) + self.ridge
-        self.metric = np.where(metric > 0, metric, metric.mean() or 1.0)
+        self._largest = max(self._largest, point.size)
+        self._curvatures, self.metric = metric, np.where(metric > 0, metric, metric.mean() or 1.0)
 
     def inside(self, x: Array) -> Array:
         return np.clip(x, self.small.lower, self.small.upper)
@@ -104,17 +106,21 @@ class Objective:
         return float(self.metric @ point.x**2 + 2 * point.size)
 
     def scale(self, point: Point) -> float:
-        """What the gap is relative to. The floor is where rounding in the gradient would dominate it."""
-        return max(abs(point.value), FLOOR * self.reach(point))
+        """What the gap is relative to. The floor is where rounding in the gradient would dominate it.
+
+        Unknowns do not raise it if they have no curvature, and so no unit, or if they cancel each other.
+        """
+        length = min(float(self._curvatures @ point.x**2), 100 * self._largest)
+        return max(abs(point.value), FLOOR * (length + 2 * point.size))
 
     def descent_left(self, point: Point, residual: Array) -> float:
         """A bound on how far the merit can fall within reach.
 
         Convexity bounds it by |residual|·radius, and a ridge on an unknown by residual² / (2·ridge).
         """
-        radius, ridge = np.sqrt(self.reach(point)), self.ridge
-        squares = residual**2
+        squares, ridge = residual**2, self.ridge
         scaled = squares / self.metric
+        radius = np.sqrt(self.reach(point) + scaled.sum())  # x and the objective may both be zero
         bound = np.sqrt(scaled.sum()) * radius
         if self.P.nnz and self.P.nnz == np.count_nonzero(ridge):
             held = ridge > 0
@@ -127,8 +133,13 @@ class Objective:
         """Whether x is so large that rounding in the scores would swamp the objective."""
         return not self.reach(point) <= 1e13 * max(self.origin.size, point.size, abs(point.merit))
 
-    def violation(self, point: Point) -> float:
-        return max((each.violation(point.x, point.scores[k]) for k, each in self.kinked), default=0.0)
+    def violation(self, point: Point) -> tuple[float, float]:
+        """The worst, relative to its own constraint, and what mending them all may add to the objective."""
+        x, units = np.abs(point.x), np.sqrt(self.metric)
+        # An unknown at zero takes a size from the others: the less of two, since units may mislead either.
+        sizes = x + 1e-4 * np.minimum(x.max(), (x * units).max() / units)
+        found = [(0.0, 0.0), *(each.violation(sizes, point.scores[k]) for k, each in self.kinked)]
+        return max(worst for worst, _ in found), sum(cost for _, cost in found)
 
     def _term(self, term: Term, known: Tables) -> Sum:
         rows: Any = term.rows
@@ -174,7 +185,8 @@ def _constraints(small: Program, pool: Workers) -> KinkedSum:
     count = len(small.h)
     strip = Strip(Table.of(small.G), sp.eye_array(small.size, format="csc"), 1.0, (0,))
     low = np.where(np.arange(count) < small.cones.zero, -np.inf, 0.0)
-    return KinkedSum(Design((strip,), (1, count), small.size, pool), -small.h[None], low, np.inf, 0.0, True)
+    design = Design((strip,), (1, count), small.size, pool)
+    return KinkedSum(design, -small.h[None], low, np.inf, is_constraint=True, shares_unit=False)
 
 
 def _shifted(design: Design, shift: Array) -> Array | float:

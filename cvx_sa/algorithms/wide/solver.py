@@ -11,7 +11,7 @@ from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minimise
 from cvx_sa.algorithms.wide.objective import Objective, Point, Tables
 from cvx_sa.algorithms.wide.sums import KinkedSum
-from cvx_sa.algorithms.wide.verdicts import is_ray, is_separated
+from cvx_sa.algorithms.wide.verdicts import Probe, is_ray
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Duals, Status
 from cvx_sa.losses.piecewise_linear import Nonpositive
@@ -55,8 +55,8 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
         ):
             ray = last.point.x / np.abs(last.point.x).max()
             return _without_point(model, Status.UNBOUNDED, ray, _duals(objective, last), monitor.report)
-        status, message = _status(objective, found, tol, budget.ended)
-        report = replace(monitor.report, gap=found.gap, message=message)
+        status, message, gap = _status(objective, found, tol, budget.ended)
+        report = replace(monitor.report, gap=gap, message=message)
         multipliers = {k: each.multipliers(found.point.scores[k]) for k, each in objective.kinked}
         terms = tuple(_term_result(objective, found.point, k) for k in range(len(model.terms)))
         duals, memory = _duals(objective, found), Memory(objective.tables, multipliers)
@@ -77,18 +77,24 @@ def _start(objective: Objective, guess: Array | None, memory: Memory) -> Point:
     return point if point.merit < origin.merit else origin
 
 
-def _status(objective: Objective, found: Measured, tol: float, out_of_budget: bool) -> tuple[Status, str]:
+def _status(
+    objective: Objective, found: Measured, tol: float, out_of_budget: bool
+) -> tuple[Status, str, float]:
+    """With its message, and the gap."""
     if out_of_budget and found.error > tol:
-        return Status.LIMIT, "A budget or the callback ended the solve."
-    if found.violation <= NEARLY and is_separated(objective, found.point, found.gradient):
-        return Status.INACCURATE, NO_MINIMISER
-    if found.error <= tol:
-        return Status.OPTIMAL, ""
-    if found.error <= NEARLY:
-        return Status.INACCURATE, STALLED
+        return Status.LIMIT, "A budget or the callback ended the solve.", found.gap
     if found.violation > NEARLY:
-        return Status.FAILED, "No point met the constraints on the rows. They may be infeasible."
-    return Status.FAILED, "The steps stopped making progress."
+        return Status.FAILED, "No point met the constraints on the rows. They may be infeasible.", np.inf
+    probe = Probe(objective, found.point, found.gradient)
+    if probe.is_separated():
+        return Status.INACCURATE, NO_MINIMISER, found.gap
+    if found.error <= NEARLY and probe.fall() > max(found.gap, tol * found.scale):
+        return Status.INACCURATE, STALLED, np.inf
+    if found.error <= tol:
+        return Status.OPTIMAL, "", found.gap
+    if found.error <= NEARLY:
+        return Status.INACCURATE, STALLED, found.gap
+    return Status.FAILED, "The steps stopped making progress.", np.inf
 
 
 def _duals(objective: Objective, found: Measured) -> Duals:

@@ -85,6 +85,7 @@ class KinkedSum:
     tilt: Any = 0.0
     is_constraint: bool = False
     weight: Any = 1.0
+    shares_unit: bool = True  # as the rows of a table do, and the small part's constraints need not
     centre: Any = 0.0
     unit: Any = 1.0  # each row's first stiffness
     growth: float = 1.0
@@ -130,14 +131,15 @@ class KinkedSum:
             self.growth = min(3 * self.growth, STIFFEST)
         self.last_motion = motion
 
-    def violation(self, x: Array, z: Array) -> float:
-        """The worst, relative to the size of that constraint's own terms."""
+    def violation(self, sizes: Array, z: Array) -> tuple[float, float]:
+        """The worst, relative to that constraint's own terms, and the price of tightening all by as much."""
         excess = np.where(self.low < 0, np.abs(z), z)
         if not self.is_constraint or not (excess > 0).any():
-            return 0.0
-        sizes = np.abs(x) + 1e-4 * np.abs(x).max()
+            return 0.0, 0.0
         scales = np.abs(self.offset) + np.sqrt(self.design.times(sizes**2, squared=True))
-        return float(np.max(excess[excess > 0] / scales[excess > 0]))
+        worst = float(np.max(excess[excess > 0] / scales[excess > 0]))
+        tightening = excess.max() if self.shares_unit else worst * scales
+        return worst, 2 * float(np.sum(np.abs(self.multipliers(z)) * tightening))
 
 
 Sum = SmoothSum | KinkedSum

@@ -1,4 +1,4 @@
-"""Evidence that a wide model has no minimiser."""
+"""Evidence that a wide model has no minimiser, or none nearby."""
 
 import numpy as np
 
@@ -11,32 +11,46 @@ NOISE = 1e-9  # in a ray
 FAR = 30  # Newton steps, each of which divides an exponential tail by e
 
 
-def is_separated(objective: Objective, point: Point, gradient: Array) -> bool:
-    """Whether the unpenalised unknowns can go on far, along a Newton step or along x, at no cost.
+class Probe:
+    """An undamped Newton step in the unknowns that no penalty or bound keeps near."""
 
-    Near a minimiser the step moves no score by much. On an exponential tail it moves some by 1.
-    """
-    small, x = objective.small, point.x
-    tailed = [
-        k for k, each in enumerate(objective.sums) if isinstance(each, SmoothSum) and each.loss.asymptotic
-    ]
-    unbounded = np.isinf(np.where(x > 0, small.upper, small.lower)) & (small.lower < x) & (x < small.upper)
-    loose = np.flatnonzero(unbounded & (small.l1 == 0) & (objective.ridge == 0))
-    if not tailed or not len(loose):
-        return False
-    designs = [each.design.on_unknowns(loose) for each in objective.sums]
-    hessian = Hessian(objective, point, loose, designs, 1e-15, lambda: True, 0.0)
-    slope = gradient[loose]
-    step = hessian.solve(-slope, np.ones(len(loose), dtype=bool), 1e-4 * slope**2 @ (1 / hessian.diagonal))
-    for direction in (FAR * step, x[loose]):
-        moves = [designs[k].times(direction) for k in tailed]
-        # Moving all of a row's several scores alike changes nothing.
-        if max((np.ptp(move, axis=0) if len(move) > 1 else np.abs(move)).max() for move in moves) > 0.1 * FAR:
-            far = x.copy()
-            far[loose] += direction
-            if objective.at(objective.inside(far)).merit <= point.merit + 1e-15 * objective.reach(point):
+    def __init__(self, objective: Objective, point: Point, gradient: Array):
+        self.objective, self.point, small, x = objective, point, objective.small, point.x
+        inside = (small.lower < x) & (x < small.upper)
+        unbounded = np.isinf(np.where(x > 0, small.upper, small.lower)) & inside
+        self.loose = loose = np.flatnonzero(unbounded & (small.l1 == 0) & (objective.ridge == 0))
+        if len(loose):
+            self.designs = [each.design.on_unknowns(loose) for each in objective.sums]
+            hessian = Hessian(objective, point, loose, self.designs, 1e-15, lambda: True, 0.0)
+            target = 1e-6 * gradient[loose] ** 2 @ (1 / hessian.diagonal)
+            self.step = hessian.solve(-gradient[loose], np.ones(len(loose), dtype=bool), target)
+
+    def fall(self) -> float:
+        """What the step gains. Columns that nearly cancel can hide much behind a tiny gradient."""
+        return self._fall(self.step) if len(self.loose) > 1 else 0.0
+
+    def is_separated(self) -> bool:
+        """Whether those unknowns can go on far, along the step or along x, at no cost.
+
+        Near a minimiser the step moves no score by much. On an exponential tail it moves some by 1.
+        """
+        sums = self.objective.sums
+        tailed = [k for k, each in enumerate(sums) if isinstance(each, SmoothSum) and each.loss.asymptotic]
+        if not tailed or not len(self.loose):
+            return False
+        rounding = 1e-15 * self.objective.reach(self.point)
+        for direction in (FAR * self.step, self.point.x[self.loose]):
+            moves = [self.designs[k].times(direction) for k in tailed]
+            # Moving all of a row's several scores alike changes nothing.
+            widest = max((np.ptp(move, axis=0) if len(move) > 1 else np.abs(move)).max() for move in moves)
+            if widest > 0.1 * FAR and self._fall(direction) >= -rounding:
                 return True
-    return False
+        return False
+
+    def _fall(self, direction: Array) -> float:
+        far = self.point.x.copy()
+        far[self.loose] += direction
+        return self.point.merit - self.objective.at(self.objective.inside(far)).merit
 
 
 def is_ray(objective: Objective, ray: Array) -> bool:
