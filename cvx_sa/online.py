@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import cvxpy as cp
@@ -61,7 +62,8 @@ class Online:
         """Learn these rows, one array for each of the stream's fields. After an error nothing has changed."""
         rows = self._stream.check(batch)
         if row_count(rows):
-            with serial_blas:
+            # Setting BLAS takes as long as a small sparse batch, whose learner makes no use of it.
+            with nullcontext() if self._kind == "coordinates" else serial_blas:
                 self._learner.update(rows)
             self._solved = None
 

@@ -281,3 +281,11 @@ def test_smoothed_solutions_approach_the_lasso():
         assert -1e-6 < problem.value - value < 5 * 2 * np.log(2) / alpha + 1e-6
         errors.append(np.abs(w.value - best).max())
     assert errors == sorted(errors, reverse=True) and errors[-1] < 1e-4
+
+
+def test_a_normal_end_says_what_it_means():
+    x = cp.Variable()
+    problem = cp.Problem(cp.Minimize(cvx_sa.noisy(x, lambda x, rng: x - 1 + rng.normal())))
+    with pytest.warns(UserWarning, match="usual 2,000 steps.*estimate"):
+        problem.solve(solver=SA_IPM)
+    assert problem.status == "user_limit" and x.value == pytest.approx(1, abs=0.05)

@@ -11,7 +11,7 @@ from scipy.stats import norm, poisson
 
 from benchmarks import streams as known
 from cvx_sa import SA_IPM, Online, Stream, chance, expectation, sample_average
-from cvx_sa.algorithms.streaming import loop as streaming
+from cvx_sa.algorithms.streaming import feed
 from examples import streamed_portfolio
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -202,6 +202,49 @@ def test_a_drifting_stream_is_not_called_optimal():
     assert solved(problem, tol=1e-4).gap > 1e-2 and problem.status == cp.USER_LIMIT
 
 
+@pytest.mark.parametrize("source", [list, iter])
+def test_sorted_rows_are_read_to_the_end_and_not_called_optimal(source):
+    X, y = numbers(np.random.default_rng(0), 60_000)
+    order = np.argsort(X[:, 3])  # a column without effect, so that no gradient betrays it
+    problem = problem_of("lasso", source((X[rows], y[rows]) for rows in np.split(order, 20)))
+    report = solved(problem)
+    assert (problem.status, report.samples, report.gap) == (cp.USER_LIMIT, 60_000, np.inf)
+    assert "not in random order" in report.message
+
+
+@pytest.mark.parametrize("name", ["lasso", "rare"])
+def test_a_list_is_read_to_its_end_before_any_claim(name):
+    problem = problem_of(name, batches_of(MODELS[name][0], 100_000))
+    assert solved(problem, tol=1e-2).samples == 100_000 and problem.status == cp.OPTIMAL
+    assert "not read" in solved(problem, tol=1e-2, max_samples=50_000).message
+    assert problem.status == cp.USER_LIMIT
+
+
+def test_a_list_whose_first_rows_are_infeasible_is_not_called_so():
+    noise = np.random.default_rng(0).normal(size=(8, 50_000))
+    (y,) = Stream([*(2 * noise[:6]), *(0 * noise[6:])]).fields
+    problem = cp.Problem(cp.Minimize(b), [E(cp.square(y - b)) <= 3.5])
+    assert "not in random order" in solved(problem).message and problem.status == cp.USER_LIMIT
+
+
+def test_noise_alone_gives_no_verdict():
+    (y,) = Stream(lambda rng, n: rng.normal(size=n)).fields
+    barely, flat = (
+        cp.Problem(cp.Minimize(b), [E(cp.square(y - b)) <= 1.0001]),
+        cp.Problem(cp.Minimize(E(y * b))),
+    )
+    for problem, seed in itertools.product([barely, flat], range(3)):
+        solved(problem, seed=seed, max_samples=20_000)
+        assert problem.status == cp.USER_LIMIT
+
+
+def test_a_problem_without_an_objective_finds_a_feasible_point():
+    (y,) = Stream(lambda rng, n: rng.normal(3, 1, n)).fields
+    problem = cp.Problem(cp.Minimize(0), [E(cp.square(y - b)) <= 1.2])
+    solved(problem)
+    assert problem.status == cp.OPTIMAL and 1 + (b.value - 3) ** 2 <= 1.2
+
+
 def test_an_outlier_does_not_overflow_an_exponential():
     batches = batches_of(counts, 40_000)
     batches[2][0][0] = [2000, 0, 0, 0]
@@ -263,7 +306,7 @@ def test_budgets_and_the_cap(monkeypatch):
         assert problem.status == cp.USER_LIMIT
     assert len(solved(problem, tol=0, callback=lambda record: record.iteration == 2).history) == 2
     assert solved(problem, tol=0, time_limit=0).gap == np.inf and problem.status == cp.USER_LIMIT
-    monkeypatch.setattr(streaming, "ENDLESS_CAP", 30_000)
+    monkeypatch.setattr(feed, "ENDLESS_CAP", 30_000)
     report = solved(problem, tol=0)
     assert report.samples == 30_000 and "cap" in report.message
 

@@ -1,7 +1,7 @@
 """A source of batches, and the leaves that stand for its arrays in an expression."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,11 @@ class Stream:
     @property
     def has_sampler(self) -> bool:
         return callable(self._source)
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether the source is known to end, as a list is."""
+        return isinstance(self._source, Sized) and not self.has_sampler
 
     def check(self, batch: Any, name: str = "the batch") -> Batch:
         """The batch as float64 arrays by field key, dense or CSR. A ValueError names any fault."""

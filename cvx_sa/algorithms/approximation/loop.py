@@ -8,6 +8,7 @@ from cvx_sa.algorithms.approximation.answer import infeasibility, multipliers, o
 from cvx_sa.algorithms.approximation.iteration import Iteration
 from cvx_sa.algorithms.approximation.sources import Estimate, Sources, fold
 from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.streaming.feed import EMPTY
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL, Options
@@ -54,7 +55,7 @@ def _iterate(model: Model, iteration: Iteration, sources: Sources, monitor: Moni
         estimate = sources.draw(x, int(min(iteration.rows, most)), int(min(iteration.calls, most)))
         if estimate is None:
             if not iteration.k:
-                raise ValueError("The stream is empty: it gave no rows. An iterator can be read only once.")
+                raise ValueError(EMPTY)
             report.message = "The stream ended."
             break
         monitor.visit(estimate.samples or 1)
@@ -71,7 +72,7 @@ def _iterate(model: Model, iteration: Iteration, sources: Sources, monitor: Moni
             )
             next_record = 1.01 * iteration.k
     if iteration.k == steps:
-        report.message = f"A solve without a budget ends at {steps:,} steps."
+        report.message = f"The solve took its usual {steps:,} steps; max_samples or time_limit buys more."
 
 
 def _finish(
@@ -96,6 +97,8 @@ def _finish(
     if status is Status.OPTIMAL:
         report.message = ""
     elif report.gap == np.inf:
-        report.message += " Nothing bounds the gap."
+        report.message += " Noisy gradients give no bound on the gap, so the point is an estimate."
+    else:
+        report.message += f" The objective is within {report.gap:.2g} of the optimum, which is more than tol."
     terms = tuple(TermResult(float(each)) for each in values)
     return Result(status, x, value, multipliers(small, x, gradient), terms, report)

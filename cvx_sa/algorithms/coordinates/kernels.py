@@ -41,6 +41,22 @@ def place(
 
 
 @kernel
+def gather(
+    coordinates: Array, x: Array, summary: Array, penalties: Array, kinds: Array
+) -> tuple[Array, Array, Array]:
+    count = len(coordinates)
+    own_x, own_summary, penalty = np.empty(count), np.empty((count, 3)), np.empty((count, 6))
+    for k, j in enumerate(coordinates):
+        own_x[k] = x[j]
+        for field in range(3):
+            own_summary[k, field] = summary[j, field]
+    for k, j in enumerate(coordinates):
+        for field in range(6):
+            penalty[k, field] = penalties[kinds[j], field]
+    return own_x, own_summary, penalty
+
+
+@kernel
 def scatter(coordinates: Array, new_x: Array, new_summary: Array, x: Array, summary: Array) -> None:
     for k, j in enumerate(coordinates):
         x[j] = new_x[k]
@@ -70,10 +86,10 @@ def minimiser(h: float, z: float, penalty: Array, j: int, seen: int) -> float:
 
 
 @kernel
-def settle(x: Array, summary: Array, penalty: Array, seen: int) -> None:
-    for j in range(len(x)):
-        if summary[j, 0] + penalty[j, 4] > 0:
-            x[j] = minimiser(summary[j, 0], summary[j, 1], penalty, j, seen)
+def settle(coordinates: Array, x: Array, summary: Array, penalties: Array, kinds: Array, seen: int) -> None:
+    for j in coordinates:
+        if summary[j, 0] + penalties[kinds[j], 4] > 0:
+            x[j] = minimiser(summary[j, 0], summary[j, 1], penalties, kinds[j], seen)
 
 
 @kernel

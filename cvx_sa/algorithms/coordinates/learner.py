@@ -14,6 +14,7 @@ import scipy.sparse as sp
 
 from cvx_sa.algorithms.approximation.answer import multipliers
 from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.streaming.feed import Feed
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.ipm.program import Program, Status
@@ -22,14 +23,12 @@ from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.model import Model
 from cvx_sa.options import Options
 from cvx_sa.report import Report, Result, TermResult
-from cvx_sa.rows.columns import Batch, read, row_count
-from cvx_sa.rows.reader import Reader
+from cvx_sa.rows.columns import Batch, read
 
 PRIOR_ROWS = 1 / 8  # a coordinate's start counts for this many typical rows
 BLOCK_ROWS = 256  # the most rows whose losses are expanded at one point
 SWEEP_GROWTH = 1.25  # untouched coordinates catch up with their penalty when the rows have grown by this
 READ_ROWS = 4096
-ENDLESS_CAP = 20_000_000  # rows, unless the caller sets a budget
 
 
 def is_separable(model: Model) -> bool:
@@ -60,15 +59,14 @@ class CoordinateLearner:
         self._term, self._small, small = model.terms[0], model.small, model.small
         self._shifted = bool(self._term.shift.any())
         self._scaled = bool(np.any(self._term.coefficients.data != 1))
-        self._penalties, self._kinds = _penalties(small)
         self._summary, self._slots = np.full((small.size, 3), 0.0), np.full(small.size, 0, np.uint32)
         self.x = np.clip(small.kink, small.lower, small.upper)
-        self._settle(np.flatnonzero(small.P.diagonal()), 1)
+        self._tables = self.x, self._summary, *_penalties(small)
+        kernels.settle(np.flatnonzero(small.P.diagonal()), *self._tables, 1)
         self.seen = self._swept = 0
         self.loss = 0.0  # a mean that favours recent rows, each taken before it was learnt
-        self._distance = self._curvature = self._typical = (
-            0.0  # two running means, and the peak of the second
-        )
+        self._distance = self._curvature = 0.0  # running means
+        self._typical = 0.0  # the peak of the mean curvature
         if state is not None:
             self.x[state["touched"]], self._summary[state["touched"]] = state["x"], state["summary"]
             self._counters = state["counters"]
@@ -77,7 +75,7 @@ class CoordinateLearner:
         """Learns on a copy of the coordinates that the batch touches, so that an error changes nothing."""
         chunk, counters = Chunk(self._term, batch), self._counters
         rows, touched = self._jacobian(chunk, batch)
-        x, summary, penalty = self._gather(touched)
+        x, summary, penalty = self._kernels.gather(touched, *self._tables)
         try:
             with np.errstate(over="ignore", invalid="ignore"):
                 self._learn(chunk, rows, (x, summary, penalty))
@@ -88,17 +86,8 @@ class CoordinateLearner:
             raise
         self._kernels.scatter(touched, x, summary, self.x, self._summary)
         if self.seen > max(SWEEP_GROWTH * self._swept, self._swept + BLOCK_ROWS):
-            self._settle(np.flatnonzero(self.x != 0), self.seen)
+            self._kernels.settle(np.flatnonzero(self.x != 0), *self._tables, self.seen)
             self._swept = self.seen
-
-    def _gather(self, coordinates: Array) -> tuple[Array, Array, Array]:
-        penalty = self._penalties.take(self._kinds.take(coordinates), axis=0)
-        return self.x.take(coordinates), self._summary.take(coordinates, axis=0), penalty
-
-    def _settle(self, coordinates: Array, seen: int) -> None:
-        x, summary, penalty = self._gather(coordinates)
-        self._kernels.settle(x, summary, penalty, seen)
-        self.x[coordinates] = x
 
     def _learn(
         self, chunk: Chunk, rows: tuple[Array, Array, Array], tables: tuple[Array, Array, Array]
@@ -191,20 +180,13 @@ def solve_by_coordinates(model: Model, options: Options) -> Result:
 
 def _feed(model: Model, learner: CoordinateLearner, monitor: Monitor) -> str:
     """Returns why it stopped."""
-    options, next_record = monitor.options, 0.0
-    reader = Reader(model.terms[0].rows, np.random.default_rng([options.seed, 0]))  # type: ignore[arg-type]
-    cap = ENDLESS_CAP if options.max_samples is None and options.time_limit is None else np.inf
-    while (most := int(min(READ_ROWS, monitor.rows_left, cap - reader.count))) and not monitor.stopped:
-        if (batch := reader.next(most)) is None:
-            if not reader.count:
-                raise ValueError("The stream is empty: it gave no rows. An iterator can be read only once.")
-            return "The stream ended."
-        learner.update(batch)
-        monitor.visit(row_count(batch))
+    feed, next_record = Feed([model.terms[0].rows], monitor), 0.0
+    while not feed.end:
+        feed.read_until(learner.seen + READ_ROWS, lambda _, batch: learner.update(batch))
         if learner.seen > next_record:
             monitor.record(model.small.objective(learner.x) + learner.loss, np.inf, 0.0, 0.0, learner.seen)
             next_record = 1.1 * learner.seen
-    return "A budget ran out." if reader.count < cap else f"A solve without a budget ends at {cap:,} rows."
+    return feed.end
 
 
 def _penalties(small: Program) -> tuple[Array, Array]:

@@ -12,11 +12,10 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
-from cvx_sa.algorithms.streaming.surrogate import solve_tallies
+from cvx_sa.algorithms.streaming.surrogate import SOLVED, solve_tallies
 from cvx_sa.algorithms.streaming.tally import Tally
 from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
-from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model
 from cvx_sa.options import Options
 from cvx_sa.report import Result
@@ -102,7 +101,7 @@ class Confidence:
             changes = tally.value / tally.count - track.past.value / track.past.count
             here += float(changes @ [term.bound is None for term in track.stage.terms])
         best = solve_tallies(self.model, self.result.x, self.tracks, tallies, self.options, step=False)
-        return here - best.objective if best.status in (Status.OPTIMAL, Status.INACCURATE) else np.inf
+        return here - best.objective if best.status in SOLVED else np.inf
 
 
 def _draws(tally: Tally, rng: np.random.Generator) -> Array:

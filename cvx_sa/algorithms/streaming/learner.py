@@ -10,10 +10,12 @@ import numpy as np
 
 from cvx_sa.algorithms.step.subproblem import nearest_feasible
 from cvx_sa.algorithms.streaming.confidence import Confidence
+from cvx_sa.algorithms.streaming.drift import DRIFT, Order
 from cvx_sa.algorithms.streaming.saving import batch_arrays, saved_batch, saved_track, track_arrays
 from cvx_sa.algorithms.streaming.softening import can_soften
-from cvx_sa.algorithms.streaming.surrogate import solve_pilot, solve_tallies
+from cvx_sa.algorithms.streaming.surrogate import SOLVED, solve_pilot, solve_tallies
 from cvx_sa.algorithms.streaming.track import Track
+from cvx_sa.algorithms.streaming.verdicts import is_surely_unbounded, least_violation
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model, Term
@@ -28,7 +30,6 @@ MAX_WIDTH = 1000  # coefficients in the terms of one stream
 PILOT_ROWS = (200, 8192)  # for each coefficient, and at least
 PILOT_ENTRIES = 2**23  # a pilot with ties, or with no solution, grows until it holds this many numbers
 FOLD_ROWS = (1024, 16384)  # fewer wait for more, and more are split so as to stay in cache
-SOLVED = (Status.OPTIMAL, Status.INACCURATE)
 
 
 def terms_by_stream(model: Model) -> dict[StreamRows, tuple[Term, ...]]:
@@ -62,6 +63,8 @@ class Learner:
         self.tracks: tuple[Track, ...] = ()  # one for each stream, once the pilot is over
         self.waiting: tuple[tuple[Batch, ...], ...] = ((),) * len(self.groups)
         self.counts = (0,) * len(self.groups)
+        self.orders = (Order(),) * len(self.groups)
+        self.is_sure = False  # that the last step found no solution because there is none
         self.due = 1  # the count at which `update` steps
         guess = np.zeros(model.small.size) if model.start is None else model.start
         self._start = nearest_feasible(model.small, guess, STORED_TOL)
@@ -83,16 +86,25 @@ class Learner:
         vars(self).update(vars(trial))
 
     def add(self, stream: int, batch: Batch) -> None:
-        folded = self.tracks[stream].count if self.tracks else 0
-        count = self.counts[stream] + row_count(batch)
-        if self.tracks and count - folded >= FOLD_ROWS[0]:
+        if self.tracks and sum(map(row_count, (*self.waiting[stream], batch))) >= FOLD_ROWS[0]:
             self._fold(stream, (*self.waiting[stream], batch))
         else:
-            self.waiting = _with(self.waiting, stream, (*self.waiting[stream], copied(batch)))
-        self.counts = _with(self.counts, stream, count)
+            self.waiting = _with(self.waiting, stream, _gathered(self.waiting[stream], batch))
+        self.watch(stream, batch)
+
+    def watch(self, stream: int, batch: Batch) -> None:
+        """Counts the rows and notes their order, without learning from them."""
+        terms, seen = list(self.groups.values())[stream], self.counts[stream]
+        self.orders = _with(self.orders, stream, self.orders[stream].extended(terms, batch, seen))
+        self.counts = _with(self.counts, stream, seen + row_count(batch))
+
+    @property
+    def drifts(self) -> bool:
+        return any(order.drifts for order in self.orders)
 
     def step(self, final: bool = False) -> Result:
         """Moves to the minimum that all rows so far suggest. Without one, the point stays."""
+        self.is_sure = False
         if not self.tracks:
             return self._step_on_pilot(final)
         for stream, batches in enumerate(self.waiting):
@@ -115,33 +127,38 @@ class Learner:
         trial = copy.copy(self)
         return trial.conclude(trial.step(final=True), Report(passes=1.0, samples=sum(self.counts)))
 
-    def conclude(self, result: Result, report: Report, gap: float | None = None) -> Result:
-        """The result of the step just taken, with the status that the rows justify."""
+    def conclude(self, result: Result, report: Report, gap: float | None = None, doubt: str = "") -> Result:
+        """The result of the step just taken, with the status that the rows justify.
+
+        `doubt` is a reason to claim nothing.
+        """
+        if self.is_infeasible:
+            return replace(result, report=report)
         confidence, rows = self.confidence(result), f"{sum(self.counts):,} rows"
-        if confidence is not None:
+        if doubt := DRIFT if self.drifts else doubt:
+            report.message = f"{doubt} {report.message}".strip()
+        elif confidence is not None:
             report.gap = confidence.gap() if gap is None else gap
             report.intervals = [(mean - error, mean + error) for mean, error, _ in confidence.sums.values()]
             if report.gap <= self.tol * confidence.size and confidence.residual <= self.tol:
                 return replace(result, status=Status.OPTIMAL, report=report)
             report.message = f"After {rows} the 95% bounds are not yet within tol. {report.message}".strip()
-            return replace(result, status=Status.LIMIT, report=report)
-        if self.is_infeasible:
-            return replace(result, report=report)
-        report.message = f"The solve on {rows} found no minimum ({result.status}). {report.message}".strip()
-        if result.status in (Status.INFEASIBLE, Status.UNBOUNDED) and max(self.counts) >= self.pilot_rows:
-            return replace(result, report=report)
-        return replace(self._without_rows(Status.LIMIT), report=report)
+        elif self.is_sure:
+            return replace(result, report=replace(report, message=""))
+        else:
+            report.message = (
+                f"The solve on {rows} found no minimum ({result.status}), but they do not prove that the"
+                f" stream has none. {report.message}"
+            ).strip()
+        kept = result if confidence is not None else self._without_rows(Status.LIMIT)
+        return replace(kept, status=Status.LIMIT, report=report)
 
     def state(self) -> dict[str, Array]:
-        """Plain arrays, from which a learner for the same model goes on exactly as this one does.
-
-        They are the point `x`, the rows seen (`counts`) and the count at the next step (`due`); for stream k,
-        the rows not yet folded (`waiting{k}.{field}.*`); and after the pilot, `track{k}.*`: the fields of
-        the tallies `past`, `last` and `fresh`, the rows `witness` and `edge`, `tied` and `before`.
-        """
+        """Plain arrays, from which a learner for the same model goes on exactly as this one does."""
         state = {"x": self.x.copy(), "counts": np.array(self.counts), "due": np.array(self.due)}
         for k, batches in enumerate(self.waiting):
             state |= batch_arrays(joined(batches), f"waiting{k}")
+            state |= {f"order{k}.levels": self.orders[k].levels, f"order{k}.table": self.orders[k].table}
         for k, track in enumerate(self.tracks):
             state |= track_arrays(track, f"track{k}")
         return state
@@ -153,6 +170,9 @@ class Learner:
             np.array(state["x"]),
             tuple(state["counts"].tolist()),
             int(state["due"]),
+        )
+        self.orders = tuple(
+            Order(state[f"order{k}.levels"], state[f"order{k}.table"]) for k in range(len(self.groups))
         )
         waiting = [saved_batch(state, f"waiting{k}") for k in range(len(self.groups))]
         self.waiting = tuple((batch,) if batch else () for batch in waiting)
@@ -183,15 +203,37 @@ class Learner:
         if retried:
             result = solve_pilot(self.model, pilots, self._exact, shrink=True)
         if result.status not in SOLVED:
+            self._weigh(result, pilots, final)
             return result
         self.x = result.x
         if final or max(self.counts) >= self.pilot_rows:
-            pairs = zip(self.groups.values(), pilots.values(), strict=True)
-            tracks = tuple(Track.begin(terms, self.x, pilot, self.options.seed) for terms, pilot in pairs)
+            tracks = self._tracks(pilots)
             # Quadratics cannot carry the point from one tie to the next, so exact rows must choose it.
             if final or max(self.counts) >= self.pilot_limit or not any(track.tied.any() for track in tracks):
                 self.tracks, self.waiting = tracks, ((),) * len(self.groups)
         return self.step() if retried else result  # a step leaves the prior out of the objective
+
+    def _tracks(self, pilots: dict[StreamRows, Batch]) -> tuple[Track, ...]:
+        return tuple(Track.begin(self.groups[k], self.x, pilots[k], self.options.seed) for k in pilots)
+
+    def _weigh(self, result: Result, pilots: dict[StreamRows, Batch], final: bool) -> None:
+        """Judges a pilot without a solution. If noise may be why, learning goes on at the least violation."""
+        point, is_full = None, max(self.counts) >= self.pilot_limit
+        if result.status == Status.INFEASIBLE:
+            point, self.is_sure = least_violation(self.model, pilots, result, self._exact)
+        elif result.status == Status.UNBOUNDED:
+            self.is_sure = is_surely_unbounded(self.model, pilots, result.x, self._exact)
+        self.is_sure &= max(self.counts) >= self.pilot_rows
+        self.x = self.x if point is None else point
+        if is_full and not final and point is not None and not self.is_sure:
+            self.tracks, self.waiting = self._tracks(pilots), ((),) * len(self.groups)
+        elif is_full:  # memory must not grow
+            self.waiting = tuple((sliced(rows, slice(-self.pilot_limit, None)),) for rows in pilots.values())
+
+
+def _gathered(batches: tuple[Batch, ...], batch: Batch) -> tuple[Batch, ...]:
+    """With a copy of the batch. Many small ones are joined, so that adding one stays cheap."""
+    return (*batches, copied(batch)) if len(batches) < 32 else (joined((*batches, batch)),)
 
 
 def _with(items: tuple, index: int, item: Any) -> tuple:

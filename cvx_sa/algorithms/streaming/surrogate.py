@@ -1,7 +1,7 @@
 """The model with something finite in place of each stream: its first rows, or its tallies."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +17,7 @@ from cvx_sa.algorithms.streaming.tally import Tally, metric
 from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
+from cvx_sa.ipm.program import Program, Status
 from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Model, Part, Term
@@ -26,36 +27,43 @@ from cvx_sa.rows.columns import Batch, Column, Derived, Field, row_count
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.stream import StreamRows
 
+SOLVED = (Status.OPTIMAL, Status.INACCURATE)
 PRIOR_ROWS = (0.02, 1.0)  # the weight of the pilot's prior, with many rows for each unknown and with few
 
 
-def solve_pilot(model: Model, pilots: dict[StreamRows, Batch], options: Options, shrink: bool) -> Result:
+def solve_pilot(model: Model, pilots: Mapping[StreamRows, Batch], options: Options, shrink: bool) -> Result:
     """The exact solution on these rows. With `shrink`, a slight prior keeps separable rows finite."""
     rows = {stream: Rows(batch) for stream, batch in pilots.items()}
-    terms, priors = [], []
+    terms, small = [], model.small
     for term in model.terms:
         if not isinstance(term.rows, Rows):
-            batch, mean = pilots[term.rows], partial(operator.mul, 1 / rows[term.rows].count)
-            weight, tilt = _mapped(mean, term.weight), _mapped(mean, term.tilt)
-            term = replace(term, rows=rows[term.rows], weight=weight, tilt=tilt)
+            batch = pilots[term.rows]
+            term = replace(scaled(term, 1 / row_count(batch)), rows=rows[term.rows])
             if shrink and term.bound is None and getattr(term.loss, "asymptotic", False):
-                priors.append(_prior(term, batch))
+                small = with_ridge(small, term, _prior(term, batch))
         terms.append(term)
-    small = model.small
-    for local in priors:
-        C, shift = local.term.coefficients, local.term.shift
-        P = sp.csr_array(C.T @ sp.csr_array(local.hessian) @ C)
-        small = replace(small, P=small.P + P, q=small.q + C.T @ (local.hessian @ shift))
     return solve_stored(replace(model, small=small, terms=tuple(terms)), options)
 
 
-def _prior(term: Term, batch: Batch) -> Local:
-    """Σ leverage·z² / 2, which is the same fraction of one row in every direction."""
+def with_ridge(small: Program, term: Term, hessian: Array) -> Program:
+    """With ½ θᵀ·hessian·θ added, but for a constant."""
+    C = term.coefficients
+    P = sp.csr_array(C.T @ sp.csr_array(hessian) @ C)
+    return replace(small, P=small.P + P, q=small.q + C.T @ (hessian @ term.shift))
+
+
+def scaled(term: Term, factor: float) -> Term:
+    times = partial(operator.mul, factor)
+    return replace(term, weight=_mapped(times, term.weight), tilt=_mapped(times, term.tilt))
+
+
+def _prior(term: Term, batch: Batch) -> Array:
+    """The Hessian of Σ leverage·z² / 2, which is the same fraction of one row in every direction."""
     chunk, width = Chunk(term, batch), len(term.shift)
     sketch = leverage_sketch(metric(chunk), term.scores, np.random.default_rng(0))
     leverage = chunk.weight * (chunk.moves(sketch) ** 2).reshape(-1, chunk.count).sum(axis=0)
     strength = np.clip(5 * width / chunk.count, *PRIOR_ROWS)
-    return Local(term, 0.0, np.zeros(width), 0.0, metric(chunk, strength * np.minimum(leverage, 1)))
+    return metric(chunk, strength * np.minimum(leverage, 1))
 
 
 def solve_tallies(
