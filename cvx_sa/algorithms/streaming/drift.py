@@ -17,7 +17,7 @@ from cvx_sa.rows.columns import Batch, Derived, Field, read, row_count
 from cvx_sa.rows.reader import sliced
 
 BLOCK_ROWS = 256
-WATCHED_ROWS = 16384  # all of the first so many, and as many again each time that the stream grows by e
+FIRST_ROWS, LATER_ROWS = 16384, 4096  # counted: all of the first, then so many as the stream grows by e
 FALSE_ALARM = 1e-4
 DRIFT = (
     "The rows are not in random order: the stream is sorted or it drifts, so nothing bounds the gap."
@@ -65,7 +65,7 @@ class Order:
 
 def _watched(seen: int) -> int:
     """How many of the first `seen` rows are counted."""
-    return seen if seen <= WATCHED_ROWS else int(WATCHED_ROWS * (1 + math.log(seen / WATCHED_ROWS)))
+    return seen if seen <= FIRST_ROWS else FIRST_ROWS + int(LATER_ROWS * math.log(seen / FIRST_ROWS))
 
 
 def _columns(terms: Sequence[Term], batch: Batch) -> Array:
