@@ -7,6 +7,7 @@ import pytest
 from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
 from cvx_sa.compiler import compile_problem
+from cvx_sa.ipm.active_set import ActiveSet
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not DPP", "ignore:invalid value")
 
@@ -152,3 +153,12 @@ def test_a_logarithm_of_a_large_sum():
     assert problem.solve(solver=SA_IPM) == pytest.approx(direct.solve(solver=cp.CLARABEL), rel=1e-6)
     dual = problem.constraints[0].dual_value * 1e5 / limit
     assert dual == pytest.approx(direct.constraints[0].dual_value, rel=1e-3)
+
+
+def test_many_violated_rows_are_not_factored_as_one_face(monkeypatch):
+    orders, factor = [], ActiveSet._factor
+    monkeypatch.setattr(ActiveSet, "_factor", lambda *own: orders.append(own[2].sum()) or factor(*own))
+    tensor, W = np.random.default_rng(0).normal(size=(400, 2, 3)), cp.Variable((2, 3))
+    value = cp.Problem(cp.Minimize(cp.sum(cp.max(tensor - W, axis=0)) + cp.sum_squares(W))).solve(SA_IPM)
+    assert value == pytest.approx(tensor.max(axis=0).sum() - 6 / 4)
+    assert max(orders) < 400

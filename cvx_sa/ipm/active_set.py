@@ -14,6 +14,7 @@ from cvx_sa.ipm.scaling import reciprocal
 SHIFT = 1e-12  # for a singular face; solving again from the new point removes its effect
 MARGIN = 1e-2  # a face is solved exactly, so its residuals must be well within the tolerance
 UNPRICED = 1e-13  # no multiplier prices the violation of an inactive row, so it must be mere rounding
+SPARE_ROWS = 300  # more active rows than unknowns are a poor guess, and their factorisation is dense
 
 
 def places_of(program: Program, x: Array) -> Array:
@@ -62,6 +63,8 @@ class ActiveSet:
         x, active = np.minimum(np.maximum(x, low), high), self.equality | (z > 0)
         z, factors, seen = z * active, None, set()
         for count in range(1, rounds + 1):
+            if np.count_nonzero(active & ~self.equality) > p.size + SPARE_ROWS:
+                return None
             free = np.flatnonzero(low < high)
             signs = np.where(high > p.kink, p.l1, -p.l1)
             factors = factors or self._factor(free, active)
