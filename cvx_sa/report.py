@@ -36,7 +36,7 @@ class Report:
     intervals: list[tuple[float, float]] = field(default_factory=list)
 
     def plot(self) -> Any:
-        """A Matplotlib figure of the gap, the barrier parameter and the sample size by iteration."""
+        """A Matplotlib figure of the error, the barrier parameter and the sample size by iteration."""
         from cvx_sa.plots import plot_history
 
         return plot_history(self.history)

@@ -106,7 +106,8 @@ class Search:
             self._record(centre := proposal.centre, proposal, np.inf)
             if proposal.decrease == np.inf or (proposal.restoring and proposal.decrease < 1e-3):
                 break
-            settled = proposal.decrease <= noise and not proposal.restoring
+            feasible_is_enough = self.judge.is_on_floor(centre) and self.judge.residual(centre) <= 1e-6
+            settled = feasible_is_enough or proposal.decrease <= noise and not proposal.restoring
             if settled and estimator.tighten(centre):
                 centre = estimator.restart(centre.x)
             elif settled or proposal.conclusive:

@@ -76,7 +76,7 @@ class Judge:
         proof = self.proof
         if proof is None:
             return np.inf
-        if self._is_on_floor(centre):
+        if self.is_on_floor(centre):
             return centre.objective - self._floor
         if self._lower > -np.inf:
             fall = -proof.step.least_change if proof.centre is centre else np.inf
@@ -101,16 +101,16 @@ class Judge:
         it is cheap, a second estimate with new curvature has confirmed the first.
         """
         proof, before = self.proof, self._before
-        if proof is None or self.strained(centre) and not self._is_on_floor(centre):
+        if proof is None or self.strained(centre) and not self.is_on_floor(centre):
             return False
-        if not self.wants_confirmation or self._is_on_floor(centre):
+        if not self.wants_confirmation or self.is_on_floor(centre):
             return True
         tolerance = max(self.tolerance(centre), self.rounding(centre))
         if before is None or SAFETY * before.decrease > tolerance:
             return False
         return proof.decrease <= max(before.decrease / 2, 0.05 * tolerance)
 
-    def _is_on_floor(self, centre: Centre) -> bool:
+    def is_on_floor(self, centre: Centre) -> bool:
         return centre.objective - self._floor <= self.tolerance(centre)
 
     def strained(self, centre: Centre) -> bool:
