@@ -7,11 +7,12 @@ The rows are Gaussian, so each true risk has a closed form and each true optimum
 
 import itertools
 import sys
-import time
+import timeit
 import tracemalloc
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import cvxpy as cp
 import numpy as np
@@ -178,17 +179,20 @@ def report_throughput(rows=4_000_000, size=10_000):
 
     case, rng = logistic(50, penalty=0), np.random.default_rng(0)
     batches = [case.draw(rng, size) for _ in range(rows // size)]
-    started = time.perf_counter()
-    case.solve(batches, tol=0)
-    seconds, gap = time.perf_counter() - started, case.gap()
+    seconds, gap = min(timeit.repeat(lambda: case.solve(batches, tol=0), repeat=3, number=1)), case.gap()
+
+    def fit(peer):
+        for X, y in batches:
+            peer.partial_fit(X, y, classes=[-1, 1])
+
     print(f"| {rows:,} rows, 50 features | Rows a second | Speed-up | Excess risk |\n|---|---|---|---|")
     print(f"| SA_IPM | {rows / seconds:,.0f} | | {gap:.1e} |")
     for name, options in ("defaults", {}), ("averaged", {"average": True}):
-        peer = SGDClassifier("log_loss", fit_intercept=False, random_state=0, **options)
-        started = time.perf_counter()
-        for X, y in batches:
-            peer.partial_fit(X, y, classes=[-1, 1])
-        own, gap = time.perf_counter() - started, case.gap(peer.coef_[0])
+        peers = [SGDClassifier("log_loss", fit_intercept=False, random_state=0, **options) for _ in range(3)]
+        own, gap = (
+            min(timeit.timeit(partial(fit, peer), number=1) for peer in peers),
+            case.gap(peers[0].coef_[0]),
+        )
         print(f"| SGDClassifier, {name} | {rows / own:,.0f} | {own / seconds:.1f} | {gap:.1e} |")
     small, large = (peak_memory(case, batches, count) / 2**20 for count in (1_000_000, 10_000_000))
     print(f"\nPeak memory: {small:.1f} MB at 1,000,000 rows, {large:.1f} MB at 10,000,000.")

@@ -57,6 +57,11 @@ class Term:
     def theta(self, x: Array) -> Array:
         return self.coefficients @ x + self.shift
 
+    @property
+    def freedom(self) -> float:
+        """The count of unknowns by which samples are sized. A row of several scores tells more."""
+        return float(len(self.shift) / np.sqrt(self.scores))
+
     def finish(self, total: float) -> float:
         """The term's value, given the sum F."""
         return float(np.sqrt(total)) if self.root else total

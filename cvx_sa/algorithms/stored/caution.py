@@ -29,12 +29,12 @@ class Caution:
         self.steps += 1
         self._live_steps += bool(proposal.live)
         served = []
-        for tracker in self.trackers:
+        for tracker, summary in zip(self.trackers, proposal.centre.summaries, strict=True):
             if tracker.approaching and tracker.density is not None:
                 move = tracker.term.coefficients @ proposal.move
                 served.append(tracker.density.has_served(move, tracker.live_rows))
             elif final and ratio > SLOW and (self._live_steps > 1 if tracker.kinked else not far):
-                tracker.try_harder()
+                tracker.try_harder(more_rows=summary.strain < 0.5)  # or else the loss's own bend is the cause
         if final and served and all(served):
             self.stop_approaching(steepness=2.0)
         elif self.steps > APPROACH_STEPS or (final and ratio > STUCK):

@@ -28,6 +28,7 @@ from cvx_sa.rows.threads import Workers, serial_blas, workers
 
 MAX_SAMPLE_STEPS = 24
 MAX_STEPS = 200
+MAX_HALVINGS = 8
 NO_MINIMISER = (
     "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
     " that the data is separable, in whole or in part. A penalty or bounds will give it one."
@@ -81,22 +82,36 @@ class Search:
         try:
             if isinstance(memory, Memory) and memory.fits(self.model):
                 return self._finish(memory.resume(self.estimator, self.x), memory.step)
-            accepted = self.x
-            for position, stage in enumerate(self.estimator.stages()):
-                self.estimator.begin(stage, self.x, first=position == 0)
-                try:
-                    centre = self.estimator.restart(self.x)
-                except OverflowError:  # a sample's last step is taken on trust
-                    centre = self.estimator.restart(accepted)
+            start, settled = self.x, None
+            for stage in self.estimator.stages():
+                self.estimator.begin(stage, self.x, first=settled is None)
+                centre = self.estimator.restart(start) if settled is None else self._enter(start, settled)
                 if not stage.final:
-                    accepted = self._approach(centre)
+                    settled = self._approach(centre)
             return self._finish(centre, None)
         except BudgetEnded:
             if self._project() is not None:
                 self.centre = None
             return self._result(Status.LIMIT, "A budget or the callback ended the solve.")
 
-    def _approach(self, centre: Centre) -> Array:
+    def _enter(self, start: Array, settled: Centre) -> Centre:
+        """The first centre on more rows. If the last sample overfitted, it is pulled back towards the start."""
+        estimator = self.estimator
+        try:
+            centre = estimator.restart(self.x)
+        except OverflowError:  # a sample's last step is taken on trust
+            centre = estimator.restart(settled.x)
+        x, objective = centre.x, centre.objective
+        if centre.excesses or objective < settled.objective + 2 * settled.magnitude:
+            return centre
+        for _ in range(MAX_HALVINGS):
+            shrunk = estimator.evaluate((start + x) / 2, live=False)
+            if not shrunk.objective < objective:
+                break
+            x, objective = shrunk.x, shrunk.objective
+        return centre if x is centre.x else estimator.restart(x)
+
+    def _approach(self, centre: Centre) -> Centre:
         """Steps on a sample until its noise hides the progress. A sample decides no status."""
         estimator, descent = self.estimator, Descent(self.estimator, 1e-6)
         for _ in range(MAX_SAMPLE_STEPS):
@@ -117,7 +132,7 @@ class Search:
                 break
             else:
                 centre = following
-        return centre.x
+        return centre
 
     def _finish(self, centre: Centre, warm: Step | None) -> Result:
         """Steps on all rows until they prove a status."""

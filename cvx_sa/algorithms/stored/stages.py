@@ -50,10 +50,11 @@ def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) ->
     """
     pilots, samples, unknowns = {}, {}, 1
     for rows, positions in tables(terms).items():
-        width = max(len(terms[position].shift) for position in positions)
+        width = max(sum(part.width for part in terms[position].parts) for position in positions)
+        freedom = max(terms[position].freedom for position in positions)
         if monitor.rows_left < 2:
             raise BudgetEnded
-        pilot = min(max(PILOT_ROWS, PILOT_ROWS_PER_UNKNOWN * width), max(monitor.rows_left / 8, 1))
+        pilot = min(max(PILOT_ROWS, PILOT_ROWS_PER_UNKNOWN * freedom), max(monitor.rows_left / 8, 1))
         size = max(
             pilot,
             min(
@@ -67,7 +68,7 @@ def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) ->
         pilots[rows] = (
             samples[rows] if size <= 3 * pilot else _sample(samples[rows], int(pilot), rng, monitor)
         )
-        unknowns = max(unknowns, width)
+        unknowns = max(unknowns, *(len(terms[position].shift) for position in positions))
     for chosen in [pilots] if pilots == samples else [pilots, samples]:
         sizes = [sample.count for rows, sample in chosen.items() if sample is not rows]
         if sizes:

@@ -27,6 +27,7 @@ LIVE_ROWS = 800
 LIVE_ROWS_PER_UNKNOWN = 14
 EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
 EXACT_SQUARES_WIDTH = 80  # up to here, the Gram matrix of all rows costs less than the passes it saves
+EXACT_SQUARES_ROWS_PER_UNKNOWN = 3000  # and so it does up to here
 SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
 BAND_ROWS_PER_UNKNOWN = 150
 CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
@@ -79,7 +80,8 @@ class Tracker:
     @property
     def wants_exact_hessian(self) -> bool:
         """With it, a sum of squares needs no further pass, in this solve or the next."""
-        return self.quadratic and (self.repeated or self.width <= EXACT_SQUARES_WIDTH)
+        short = cast(Rows, self.term.rows).count <= EXACT_SQUARES_ROWS_PER_UNKNOWN * self.width
+        return self.quadratic and (self.repeated or short or self.width <= EXACT_SQUARES_WIDTH)
 
     @property
     def width(self) -> int:
@@ -188,8 +190,8 @@ class Tracker:
     def pin(self, rows: Array) -> None:
         self.pinned = np.union1d(self.pinned, rows)
 
-    def try_harder(self) -> None:
-        self.effort, self.even = 2 * self.effort, False
+    def try_harder(self, more_rows: bool = True) -> None:
+        self.effort, self.even = self.effort * (2 if more_rows else 1), False
 
     def gather(self, rows: Rows, request: Request, summary: Summary, factor: float) -> LiveRows:
         """The live rows. `factor` scales a sample's weights up to all rows."""
@@ -224,7 +226,7 @@ class Tracker:
         """On all rows, a sample that costs about half a pass, which balances the passes that it saves."""
         if self.metric is None or (self.wants_exact_hessian if final else self.even and self.smooth):
             return np.inf
-        rows: float = CURVATURE_ROWS_PER_UNKNOWN * self.width
+        rows: float = CURVATURE_ROWS_PER_UNKNOWN * self.term.freedom
         if self.smooth and final:
             rows = self.effort * max(rows, 10 * (count + 100_000) / (self.width + 70))
         return np.inf if 2 * rows > count else rows

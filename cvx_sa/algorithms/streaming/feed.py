@@ -1,13 +1,13 @@
 """Reading streams side by side, within the budgets."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.reader import Reader
+from cvx_sa.rows.stream import StreamRows
 
 ENDLESS_CAP = 20_000_000  # rows, unless the caller sets a budget
 READ_ROWS = 16384
@@ -15,7 +15,7 @@ EMPTY = "The stream is empty: it gave no rows. An iterator can be read only once
 
 
 class Feed:
-    def __init__(self, streams: Sequence[Any], monitor: Monitor):
+    def __init__(self, streams: Sequence[StreamRows], monitor: Monitor):
         self.monitor, options = monitor, monitor.options
         self._sized = {k for k, stream in enumerate(streams) if stream.is_sized}
         is_endless = len(self._sized) < len(streams)
