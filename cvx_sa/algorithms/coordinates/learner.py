@@ -7,7 +7,7 @@ becomes FTRL-proximal and its zeros are exact.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.sparse as sp
@@ -24,6 +24,7 @@ from cvx_sa.model import Model
 from cvx_sa.options import Options
 from cvx_sa.report import Report, Result, TermResult
 from cvx_sa.rows.columns import Batch, read
+from cvx_sa.rows.stream import StreamRows
 
 PRIOR_ROWS = 1 / 8  # a coordinate's start counts for this many typical rows
 BLOCK_ROWS = 256  # the most rows whose losses are expanded at one point
@@ -180,7 +181,7 @@ def solve_by_coordinates(model: Model, options: Options) -> Result:
 
 def _feed(model: Model, learner: CoordinateLearner, monitor: Monitor) -> str:
     """Returns why it stopped."""
-    feed, next_record = Feed([model.terms[0].rows], monitor), 0.0
+    feed, next_record = Feed([cast(StreamRows, model.terms[0].rows)], monitor), 0.0
     while not feed.end:
         feed.read_until(learner.seen + READ_ROWS, lambda _, batch: learner.update(batch))
         if learner.seen > next_record:

@@ -95,7 +95,7 @@ class Search:
             return self._result(Status.LIMIT, "A budget or the callback ended the solve.")
 
     def _enter(self, start: Array, settled: Centre) -> Centre:
-        """The first centre on more rows. If the last sample overfitted, it is pulled back towards the start."""
+        """The first centre on more rows, pulled back towards the start if the last sample overfitted."""
         estimator = self.estimator
         try:
             centre = estimator.restart(self.x)
