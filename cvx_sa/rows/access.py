@@ -32,6 +32,28 @@ class DenseReader:
         return array[indices]
 
 
+class Selection:
+    """Some rows of an array, gathered as they are read: fresh memory for a copy can cost as much as a pass."""
+
+    def __init__(self, array: Array, indices: Array):
+        self._array, self._indices = array, indices
+        self.shape = (len(indices), *array.shape[1:])
+
+    def __getitem__(self, rows: Any) -> Array:
+        return self._array.take(self._indices[rows], axis=0)
+
+
+def gathers_quickly(array: Any) -> bool:
+    """Whether it is a matrix in memory with each row in one piece."""
+    if not (
+        isinstance(array, np.ndarray) and array.ndim == 2 and array.flags.c_contiguous and array.flags.aligned
+    ):
+        return False
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array.base is None
+
+
 class CsrReader:
     def __init__(self, matrix: sp.csr_array):
         self.matrix = matrix

@@ -47,6 +47,9 @@ class DaskRows(Rows):
             if length or not self.count
         ]
 
+    def sample(self, indices: Array) -> Rows:
+        return Rows(self.take(indices), self.names)
+
     def take(self, indices: Array) -> Batch:
         tasks: list[Any] = []
         for start, stop, blocks in self._blocks:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
-from cvx_sa.rows.access import reader
+from cvx_sa.rows.access import Selection, gathers_quickly, reader
 from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.threads import Workers
 
@@ -35,6 +35,14 @@ class Rows:
     def sample_limit(self, unknowns: int) -> float:
         """The most rows that are worth taking as a sample."""
         return self.count
+
+    def sample(self, indices: Array) -> "Rows":
+        """The same as rows of their own, which are read a few times."""
+        arrays = {
+            key: Selection(array, indices) if gathers_quickly(array) else self._readers[key].take(indices)
+            for key, array in self.arrays.items()
+        }
+        return Rows(arrays, self.names)
 
     def slice(self, start: int, stop: int) -> Batch:
         """Consecutive rows, without a copy where the storage allows."""

@@ -104,13 +104,16 @@ class Centre:
         return sums + sum(price * self.summaries[k].excess for k, price in prices.rows.items())
 
     def repair_cost(self, prices: Prices) -> float:
-        """What meeting the constraints may add to the objective. One violation can move all that share it."""
+        """What meeting the constraints may add to the objective.
+
+        One violation can move all that share its unknown, and the multipliers are only nearly right.
+        """
         rows = [
             (price, self.summaries[k].excess, self.summaries[k].typical_score)
             for k, price in prices.rows.items()
         ]
         sums = [(price, self.excesses[bound], self.scales[bound]) for bound, price in prices.sums.items()]
-        return sum(
+        return 2 * sum(
             max((excess / scale for _, excess, scale in kind if excess), default=0.0)
             * sum(price * scale for price, _, scale in kind)
             for kind in (rows, sums)

@@ -78,7 +78,7 @@ def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) ->
 
 def _sample(rows: Rows, size: int, rng: np.random.Generator, monitor: Monitor) -> Rows:
     monitor.visit(size)
-    return Rows(rows.take(_one_from_each_stretch(rows.count, size, rng)), rows.names)
+    return rows.sample(_one_from_each_stretch(rows.count, size, rng))
 
 
 def _one_from_each_stretch(count: int, size: int, rng: np.random.Generator) -> Array:
