@@ -32,7 +32,7 @@ def is_well_conditioned(metric: Array) -> bool:
 def _unit_factor(metric: Array) -> tuple[Array | None, Array]:
     """The Cholesky factor of the metric scaled to a unit diagonal, and those scales."""
     diagonal = np.diag(metric)
-    scale = np.sqrt(np.where(diagonal > 0, diagonal, max(1e-30 * diagonal.max(), 1e-200)))
+    scale = np.sqrt(np.where(diagonal > 0, diagonal, max(1e-60 * diagonal.max(), 1e-200)))
     unit = metric / scale / scale[:, None]
     np.fill_diagonal(unit, 1 + 1e-12 * len(unit))
     factor, failed = lapack.dpotrf(unit)

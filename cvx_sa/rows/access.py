@@ -33,7 +33,7 @@ class DenseReader:
 
 
 class Selection:
-    """Some rows of an array, gathered as they are read: fresh memory for a copy can cost as much as a pass."""
+    """Some rows of an array, gathered as they are read: fresh memory can cost as much as a pass."""
 
     def __init__(self, array: Array, indices: Array):
         self._array, self._indices = array, indices

@@ -3,6 +3,7 @@
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.arrays import Array
 
 FAR = 1e-2  # a decrease, relative to the objective, after which the curvature is drawn again
 SLOW = 0.05  # a ratio of successive decreases at which sampling more pays
@@ -55,12 +56,18 @@ class Caution:
     def failed(self, proposal: Proposal, attempt: int) -> None:
         for tracker in self.trackers:
             tracker.even = False  # the sample may have missed a row that matters
-            if attempt == 1 and proposal.samples_kinks and tracker.kinked and not tracker.constraint:
-                tracker.try_harder()
-                tracker.steepness, tracker.missed = 1.0, tracker.term.coefficients @ proposal.move
+        if attempt == 1 and proposal.samples_kinks:
+            self.sample_along(proposal.move)
         if attempt == (1 if self.estimator.stage.final else 3):
             self.stop_approaching()
         self._live_steps = 0
+
+    def sample_along(self, direction: Array) -> None:
+        """Asks for more live rows, and first for those that this direction takes across their kinks."""
+        for tracker in self.trackers:
+            if tracker.kinked and not tracker.constraint:
+                tracker.try_harder()
+                tracker.steepness, tracker.missed = 1.0, tracker.term.coefficients @ direction
 
     def damp(self, least: float = 1.0) -> bool:
         """False if the damping is as large as it may be."""

@@ -32,6 +32,9 @@ class Proposer:
                 continue
             if step.status == Status.UNBOUNDED and self._confirms_ray(centre, step):
                 return proposal
+            if step.status == Status.UNBOUNDED and self._rays > 1 and proposal.samples_kinks:
+                self.caution.sample_along(step.x)
+                centre = self.estimator.restart(centre.x)
             if not self.caution.damp():
                 return replace(proposal, step=replace(step, status=Status.FAILED))
 

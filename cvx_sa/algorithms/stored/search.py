@@ -15,16 +15,16 @@ from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.feasibility import constraints_of
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rays import falls_without_limit, has_endless_tail
+from cvx_sa.algorithms.stored.small import solve_small
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
-from cvx_sa.ipm import solver
-from cvx_sa.ipm.program import Solution, Status
+from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL, Options
 from cvx_sa.report import Result, TermResult
-from cvx_sa.rows.threads import Workers, serial_blas, workers
+from cvx_sa.rows.threads import Workers, workers
 
 MAX_SAMPLE_STEPS = 24
 MAX_STEPS = 200
@@ -39,27 +39,9 @@ def solve_stored(model: Model, options: Options, previous: Result | None = None)
     monitor = Monitor(options, sum(rows.count for rows in tables(model.terms)))
     tol = STORED_TOL if options.tol is None else options.tol
     if not model.terms:
-        return _solve_small(model, monitor, tol, previous)
+        return solve_small(model.small, monitor, tol, previous)
     with workers(options.threads, options.verbose) as pool:
         return Search(model, monitor, pool, tol).run(previous)
-
-
-def _solve_small(model: Model, monitor: Monitor, tol: float, previous: Result | None) -> Result:
-    def watch(objective: float, gap: float, residual: float, mu: float) -> bool:
-        monitor.record(objective, gap, residual, mu, 0)
-        return monitor.stopped
-
-    warm = previous.memory if previous is not None and isinstance(previous.memory, Solution) else None
-    with serial_blas:
-        found = solver.solve(model.small, tol, warm=warm, watch=watch)
-        if found.status == Status.LIMIT and model.small.violation(found.x) > STORED_TOL:
-            x = nearest_feasible(model.small, found.x, 1e-9).x
-            found = replace(found, x=x, objective=model.small.objective(x))
-    if found.status in (Status.OPTIMAL, Status.INACCURATE):
-        monitor.report.gap = abs(found.objective - found.dual_objective)
-        if not monitor.report.history:
-            watch(found.objective, monitor.report.gap, model.small.violation(found.x), found.mu)
-    return Result(found.status, found.x, found.objective, found.duals, (), monitor.report, found)
 
 
 class Search:
