@@ -208,7 +208,7 @@ class RandomModel:
             near = self._nearest(-abs(z - self.y))
             total = cp.max(cp.abs(self.X[near] @ w - self.y[near]))
         else:
-            weights, total = self.weights.copy(), 0.0
+            weights, total, z = self.weights.copy(), 0.0, np.where(self.weights > 0, z, 0.0)
             if loss.kink is not None:
                 near, shares = self._nearest(np.where(weights > 0, loss.kink(z, self.y), np.inf), weights)
                 total = shares @ loss.rows(self.X[near] @ w, self.y[near], self.huber_limit)
