@@ -57,7 +57,6 @@ class Loss(ABC):
         """The derivative in each score; at a kink, a subgradient."""
 
     def value_and_slope(self, z: Array) -> tuple[Array, Array]:
-        """Worth overriding where the two share their work."""
         return self.value(z), self.slope(z)
 
     def recession(self, move: Array) -> Array:
@@ -88,6 +87,19 @@ class SmoothLoss(Loss):
     def strain(self, z: Array, move: Array) -> Array:
         """For an asymptotic loss, about the logarithm of the factor by which a move changes the curvature."""
         return np.abs(move / z if self.positive_domain else move)
+
+
+class FusedLoss(SmoothLoss):
+    """A smooth loss whose value and slope share their work, and so are written once, together."""
+
+    def value(self, z: Array) -> Array:
+        return self.value_and_slope(z)[0]
+
+    def slope(self, z: Array) -> Array:
+        return self.value_and_slope(z)[1]
+
+    @abstractmethod
+    def value_and_slope(self, z: Array) -> tuple[Array, Array]: ...
 
 
 class KinkedLoss(Loss):

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from cvx_sa.arrays import Array
-from cvx_sa.losses.base import Loss, SmoothLoss
+from cvx_sa.losses.base import FusedLoss, Loss, SmoothLoss
 from cvx_sa.losses.perspective import Perspective
 
 FIRST_FLOOR = 1e-2  # of the typical score, for a loss with a domain
@@ -20,17 +20,11 @@ LAST_CEILING = 300.0  # its square must not overflow
 
 
 @dataclass(frozen=True)
-class Extended(SmoothLoss):
+class Extended(FusedLoss):
     inner: SmoothLoss
     low: float
     high: float
     lowest: float  # below this, rounding hides the scores
-
-    def value(self, z: Array) -> Array:
-        return self.value_and_slope(z)[0]
-
-    def slope(self, z: Array) -> Array:
-        return self.value_and_slope(z)[1]
 
     def value_and_slope(self, z: Array) -> tuple[Array, Array]:
         if self.low <= z.min() and z.max() <= self.high:

@@ -3,21 +3,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvx_sa.arrays import Array
-from cvx_sa.losses.base import Curvature, SmoothLoss
+from cvx_sa.losses.base import Curvature, FusedLoss
 
 
 @dataclass(frozen=True)
-class LogSumExp(SmoothLoss):
+class LogSumExp(FusedLoss):
     """log Σ_k exp(z_k). With a term's tilts it is the multinomial loss."""
 
     multiscore = True
     asymptotic = True
-
-    def value(self, z: Array) -> Array:
-        return self.value_and_slope(z)[0]
-
-    def slope(self, z: Array) -> Array:
-        return self.value_and_slope(z)[1]
 
     def value_and_slope(self, z: Array) -> tuple[Array, Array]:
         largest = z.max(axis=0)

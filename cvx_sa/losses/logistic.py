@@ -3,22 +3,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvx_sa.arrays import Array
-from cvx_sa.losses.base import SmoothLoss
+from cvx_sa.losses.base import FusedLoss, SmoothLoss
 
 
 @dataclass(frozen=True)
-class Logistic(SmoothLoss):
+class Logistic(FusedLoss):
     """log(1 + exp(z)), written in exp(−|z|) so that nothing overflows."""
 
     atoms = ("logistic",)
     end_slopes = (0.0, 1.0)
     asymptotic = True
-
-    def value(self, z: Array) -> Array:
-        return self.value_and_slope(z)[0]
-
-    def slope(self, z: Array) -> Array:
-        return self.value_and_slope(z)[1]
 
     def value_and_slope(self, z: Array) -> tuple[Array, Array]:
         tail = np.exp(-np.abs(z))
