@@ -83,8 +83,16 @@ class Confidence:
 
     @property
     def size(self) -> float:
-        """What the gap is relative to. An objective near zero is measured against its rows."""
-        return max(abs(self.result.objective), 1e-2 * self._noise_in(None)[1])
+        """What the gap is relative to. An objective near zero is measured against its rows.
+
+        If they vanish too, what is left is the change in a row when θ is wrong in its eighth digit.
+        """
+        floor = 0.0
+        for track in self.tracks:
+            if all(term.bound is None for term in track.stage.terms):
+                variances = track.past.covariance().diagonal()[len(track.stage.terms) :] / track.past.count
+                floor += 1e-8 * float(np.sqrt(np.abs(variances)) @ np.abs(track.stage.theta))
+        return max(abs(self.result.objective), 1e-2 * self._noise_in(None)[1], floor)
 
     def _noise_in(self, bound: int | None) -> tuple[float, float]:
         variance = size = 0.0
