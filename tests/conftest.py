@@ -3,8 +3,9 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def cold_variables(request):
-    """A value that another test left in a module's variable would be a warm start."""
-    for member in vars(request.module).values():
-        if isinstance(member, cp.Variable):
-            member.value = None
+def restored_variables(request):
+    """A value that one test left in a module's variable would be a warm start for the next."""
+    before = [(each, each.value) for each in vars(request.module).values() if isinstance(each, cp.Variable)]
+    yield
+    for variable, value in before:
+        variable.value = value
