@@ -125,6 +125,11 @@ class Program:
     def size(self) -> int:
         return len(self.q)
 
+    @property
+    def is_polyhedral(self) -> bool:
+        """Whether every row of G is an equation or a linear inequality."""
+        return len(self.h) == self.cones.zero + self.cones.nonneg
+
     def objective(self, x: Array) -> float:
         smooth = x @ (self.P @ x / 2 + self.q) + self.constant
         hinge_sums = sum(hinges.total(x) for hinges in self.hinges if hinges.row is None)

@@ -74,9 +74,8 @@ def _is_sparse(program: Program) -> bool:
 
 
 def _has_faces(program: Program) -> bool:
-    polyhedral = program.cones.zero + program.cones.nonneg == len(program.h)
     return (
-        polyhedral
+        program.is_polyhedral
         and not program.hinges
         and not _is_sparse(program)
         and bool((program.lower <= program.upper).all())

@@ -52,7 +52,7 @@ class Estimator:
         return self.stage.samples[cast(Rows, tracker.term.rows)]
 
     def factor(self, tracker: Tracker) -> float:
-        return cast(Rows, tracker.term.rows).count / self.rows(tracker).count
+        return tracker.all_rows / self.rows(tracker).count
 
     def evaluate(
         self, x: Array, refresh: bool = False, before: Centre | None = None, live: bool = True

@@ -42,7 +42,7 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
     requests = {}
     for k, tracker in enumerate(estimator.trackers):
         term, move = tracker.term, tracker.term.coefficients @ ray
-        typical = np.abs(move) @ np.sqrt(np.diag(estimator.gram(centre, k)) / tracker.term.rows.count)  # type: ignore[union-attr]
+        typical = np.abs(move) @ np.sqrt(np.diag(estimator.gram(centre, k)) / tracker.all_rows)
         if term.root:
             requests[k] = Request(replace(term, offset=0.0), move)
         else:

@@ -21,10 +21,7 @@ def solve_small(small: Program, monitor: Monitor, tol: float, previous: Result |
     warm = previous.memory if previous is not None and isinstance(previous.memory, Solution) else None
     with serial_blas:
         found = solver.solve(small, tol, warm=warm, watch=watch)
-        if (
-            found.status not in (Status.OPTIMAL, Status.LIMIT)
-            and len(small.h) > small.cones.zero + small.cones.nonneg
-        ):
+        if found.status not in (Status.OPTIMAL, Status.LIMIT) and not small.is_polyhedral:
             # Given an origin, the core balances each cone there, which can find what the units had hidden.
             balanced = solver.solve(replace(small, origin=np.zeros(small.size)), tol, watch=watch)
             found = balanced if balanced.status == Status.OPTIMAL else found

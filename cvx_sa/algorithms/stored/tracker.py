@@ -80,8 +80,12 @@ class Tracker:
     @property
     def wants_exact_hessian(self) -> bool:
         """With it, a sum of squares needs no further pass, in this solve or the next."""
-        short = cast(Rows, self.term.rows).count <= EXACT_SQUARES_ROWS_PER_UNKNOWN * self.width
+        short = self.all_rows <= EXACT_SQUARES_ROWS_PER_UNKNOWN * self.width
         return self.quadratic and (self.repeated or short or self.width <= EXACT_SQUARES_WIDTH)
+
+    @property
+    def all_rows(self) -> int:
+        return cast(Rows, self.term.rows).count
 
     @property
     def width(self) -> int:
@@ -144,7 +148,7 @@ class Tracker:
             live_rows = count if count <= 1.5 * self.live_rows else self.live_rows
             # Far rows need no stand-ins where curvature speaks for them, or where they add nothing.
             steepness = np.inf if self.smooth or self.constraint else self.steepness
-        final = count == cast(Rows, term.rows).count
+        final = count == self.all_rows
         curvature_rows = self._curvature_rows(count, final) if self.smooth or live_rows else 0.0
         if self.metric is not None and not self._wants_metric(refresh, step is None, curvature_rows):
             curvature_rows = 0.0
@@ -233,7 +237,7 @@ class Tracker:
 
     def _sketch(self, count: int, rng: np.random.Generator) -> Array:
         assert self.metric is not None
-        metric = self.metric * (count / cast(Rows, self.term.rows).count)  # of the stage's own rows
+        metric = self.metric * (count / self.all_rows)  # of the stage's own rows
         sketch = leverage_sketch(metric, self.term.scores, rng)
         if self.missed is None:
             return sketch

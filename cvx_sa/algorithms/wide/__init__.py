@@ -85,7 +85,6 @@ def _width(model: Model) -> int:
 
 
 def _require_supported(model: Model) -> None:
-    cones = model.small.cones
     for term in model.terms:
         loss = term.loss
         smooth = isinstance(loss, SmoothLoss) and not isinstance(loss, KinkedLoss | Perspective)
@@ -97,5 +96,5 @@ def _require_supported(model: Model) -> None:
             raise NotImplementedError("a sum over rows is inside a constraint or another atom")
         if type(term.rows) is not Rows:
             raise NotImplementedError("its data is in Dask arrays")
-    if len(model.small.h) > cones.zero + cones.nonneg:
+    if not model.small.is_polyhedral:
         raise NotImplementedError("a constraint or penalty needs a nonlinear cone")
