@@ -1,8 +1,6 @@
 """Rows that can be read again: take some, or map-reduce over all."""
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -52,8 +50,7 @@ class Rows:
         """The sum of `fold(batch, index of its first row)` over chunks, added in their order."""
         size = chunk_rows(self.arrays)
         starts = range(0, max(self.count, 1), size)
-        sums = workers.map(lambda start: fold(self.slice(start, start + size), start), starts)
-        return functools.reduce(operator.add, sums)
+        return workers.sum(lambda start: fold(self.slice(start, start + size), start), starts)
 
 
 def chunk_rows(arrays: Batch) -> int:

@@ -2,10 +2,9 @@
 
 import functools
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -50,38 +49,78 @@ serial_blas = _SerialBlas()
 
 
 class Workers:
-    """Runs a pass's chunks. Results come in order, so sums do not depend on the number of threads."""
+    """Runs a pass's chunks. Results are added in order, so sums do not depend on the number of threads."""
 
     def __init__(self, pool: ThreadPoolExecutor | None = None, threads: int = 1, progress: bool = False):
         self._pool = pool
         self.threads = threads
         self.progress = progress
 
-    def map(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-        results = self._ordered(function, items)
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self.sum(lambda item: [function(item)], items) if items else []
+
+    def sum(self, function: Callable[[T], R], items: Sequence[T]) -> R:
+        """The calling thread works too: one that only woke to collect results would interrupt the others."""
+        with self._bar(len(items)) as bar:
+            job = _OrderedSum(function, items, 2 * self.threads, bar)
+            others = range(min(self.threads, len(items)) - 1)
+            helpers = [self._pool.submit(job.work) for _ in others] if self._pool else []
+            job.work()
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+        return job.total
+
+    def _bar(self, chunks: int) -> AbstractContextManager[Any]:
         if not self.progress:
-            return results
+            return nullcontext()
         from cvx_sa.rows.progress import PassBar
 
-        return iter(PassBar(results, total=len(items), unit="chunk"))
+        return PassBar(total=chunks, unit="chunk")
 
-    def _ordered(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-        if self._pool is None or len(items) == 1:
-            yield from map(function, items)
-            return
-        # A short queue bounds the memory of waiting results, and the wait after Ctrl-C.
-        pending: deque[Future[R]] = deque()
-        for item in items:
-            pending.append(self._pool.submit(function, item))
-            if len(pending) > 2 * self.threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+
+class _OrderedSum:
+    """Threads take the items in turn. At most `lead` are begun but not added, which bounds the memory."""
+
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any], lead: int, bar: Any):
+        self._function, self._items, self._lead, self._bar = function, items, lead, bar
+        self._begun = self._added = 0
+        self._failed = False
+        self._ready: dict[int, Any] = {}
+        self._change = threading.Condition()
+        self.total: Any = None
+
+    def work(self) -> None:
+        try:
+            while (place := self._begin()) < len(self._items):
+                self._add(place, self._function(self._items[place]))
+        except BaseException:  # Ctrl-C too
+            with self._change:
+                self._failed = True
+                self._change.notify_all()
+            raise
+
+    def _begin(self) -> int:
+        with self._change:
+            self._change.wait_for(lambda: self._failed or self._begun < self._added + self._lead)
+            place, self._begun = self._begun, min(self._begun + 1, len(self._items))
+            return len(self._items) if self._failed else place
+
+    def _add(self, place: int, result: Any) -> None:
+        with self._change:
+            self._ready[place] = result
+            while self._added in self._ready:
+                result = self._ready.pop(self._added)
+                self.total = self.total + result if self._added else result
+                self._added += 1
+                if self._bar is not None:
+                    self._bar.update()
+            self._change.notify_all()
 
 
 @contextmanager
 def workers(threads: int, progress: bool = False) -> Iterator[Workers]:
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="cvx_sa") if threads > 1 else None
+    pool = ThreadPoolExecutor(threads - 1, thread_name_prefix="cvx_sa") if threads > 1 else None
     try:
         with serial_blas:
             yield Workers(pool, threads, progress)
