@@ -3,6 +3,7 @@
 import io
 import os
 import tracemalloc
+from pathlib import Path
 
 import cvxpy as cp
 import numpy as np
@@ -73,6 +74,32 @@ def test_a_resumed_learner_matches_an_uninterrupted_one(kind):
     np.testing.assert_array_equal(first.w.value, second.w.value)
     assert np.logaddexp(0, -y * (X @ first.w.value + first.b.value)).mean() < 0.9 * np.log(2)
     np.testing.assert_allclose(steady.evaluate(first.score, X, y), X @ first.w.value + first.b.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("pilot", 300),
+        ("summary", 12_000),
+        ("coordinates", 3000),
+        ("robbins-monro", 300),
+        ("augmented-lagrangian", 300),
+    ],
+)
+def test_a_state_written_by_the_first_release_opens(name, rows):
+    """Version 0.1.0 wrote these files, each with its solution as `expected`. They must never be rewritten."""
+    state = dict(np.load(Path(__file__).parent / "states" / f"{name}.npz"))
+    expected = state.pop("expected")
+    width, options = KINDS.get(name, KINDS["summary"])
+    model = Classifier(width)
+    learner = Online(model.problem, state=state, **options)
+    assert learner.solution().samples == rows
+    np.testing.assert_allclose(np.append(model.w.value, model.b.value), expected, atol=1e-4)
+    X, scores, y = words(2000, width, seed=1)
+    learner.update(X, y)
+    assert learner.solution().samples == rows + 2000
+    loss = np.logaddexp(0, -y * (X @ model.w.value + model.b.value)).mean()
+    assert loss < 1.1 * np.logaddexp(0, -y * scores).mean()
 
 
 @pytest.mark.parametrize("kind", KINDS)
