@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 import cvxpy as cp
+from cvxpy.atoms.affine.add_expr import AddExpression
 from cvxpy.constraints import FiniteSet
 from cvxpy.problems.problem_form import make_problem_form
 from cvxpy.reductions.chain import Chain
@@ -13,7 +14,7 @@ from cvxpy.reductions.dgp2dcp.dgp2dcp import Dgp2Dcp
 from cvxpy.reductions.eval_params import EvalParams
 
 from cvx_sa.compiler.compiled import Compiled, Lowering
-from cvx_sa.compiler.constraints import constrain, declare, read_slacks
+from cvx_sa.compiler.constraints import constrain, limit, read_slacks
 from cvx_sa.compiler.errors import Keep
 from cvx_sa.compiler.general import Reduced
 from cvx_sa.compiler.respell import respell
@@ -23,9 +24,10 @@ from cvx_sa.compiler.small import Assembly
 from cvx_sa.compiler.start import start
 from cvx_sa.compiler.sums import FEW_ROWS
 from cvx_sa.compiler.terms import Draft
-from cvx_sa.compiler.trees import COMPLEX, EXPECTATION, NOISY, Trees, operands
+from cvx_sa.compiler.trees import COMPLEX, DATA, EXPECTATION, MATRIX, NOISY, Trees, operands
 from cvx_sa.compiler.walk import Walk
 from cvx_sa.model import Model, NoisyTerm, Term
+from cvx_sa.modeling.data import Data
 from cvx_sa.modeling.expectation import Expectation
 from cvx_sa.options import Options
 from cvx_sa.rows.columns import keys
@@ -60,6 +62,8 @@ class Compiler:
     def _lower(self) -> None:
         problem, self._trees = self._problem, Trees()
         roots = [problem.objective.expr, *problem.constraints]
+        constants = problem.constants() if any(self._trees.holds(root, DATA) for root in roots) else []
+        self._data = [each for each in constants if isinstance(each, Data)]
         reductions: list[Any] = (
             [Complex2Real()] if any(self._trees.holds(root, COMPLEX) for root in roots) else []
         )
@@ -81,11 +85,14 @@ class Compiler:
         self._slacks = self._finder.find(self._candidates)
         self._shelf = Shelf(self._trees)
         self._terms: dict[Any, Term] = {}
+        self._beginnings: dict[Any, tuple[Walk, list[Any]]] = {}
 
     def compile(self, options: Options, warm_start: bool = False) -> Compiled:
         """With `warm_start`, the model starts from the variables' values."""
-        if self._lowering.chain.reductions and self._problem.parameters():
-            self._lower()  # the reductions wrote the Parameters' old values into the tree
+        for constant in self._data:
+            constant.require_same_sign()
+        if self._lowering.chain.reductions and (self._parametric or self._data):
+            self._lower()  # the reductions wrote the old values into the tree
         self._trees.forget_changing()
         self._shelf.forget_changing()
         while True:
@@ -95,7 +102,7 @@ class Compiler:
                 self._candidates = [
                     variable for variable in self._candidates if variable.id != keep.variable_id
                 ]
-                self._slacks = self._finder.find(self._candidates)
+                self._slacks, self._beginnings = self._finder.find(self._candidates), {}
 
     def _expectations(self, problem: Any) -> list[Any]:
         def inside(node: Any) -> list[Any]:
@@ -105,16 +112,43 @@ class Compiler:
 
         return [atom for root in [problem.objective.expr, *problem.constraints] for atom in inside(root)]
 
+    def _may_change(self, expr: Any) -> bool:
+        """CVXPY also lists the Parameters that are no operands, such as a Huber loss's limit."""
+        return self._trees.holds(expr, DATA) or (self._parametric and bool(expr.parameters()))
+
+    def _begin(self, variables: list[Any], plain: bool, threads: int) -> tuple[Walk, list[Any]]:
+        """The part of the walk that no change of values affects, and the summands that it leaves."""
+        walk, holds, objective = (
+            Walk(self._shelf, self._slacks, plain, threads),
+            self._trees.holds,
+            self._respelled.objective,
+        )
+        for variable in variables:
+            walk.declare(variable)
+        summands = objective.args if isinstance(objective, AddExpression) else [objective]
+        changing = list(filter(self._may_change, summands))
+        if self._slacks or any(holds(each, MATRIX | DATA) for each in changing):
+            return walk, summands  # sums over rows are read together, so that they can merge
+        walk.minimise([each for each in summands if not self._may_change(each)], self._sign)
+        return walk, changing
+
     def _walk(self, options: Options, warm_start: bool) -> Compiled:
-        tree, slacks, variables = self._respelled, self._slacks, self._lowering.problem.variables()
+        tree, slacks = self._respelled, self._slacks
+        variables = [each for each in self._lowering.problem.variables() if each.id not in slacks]
         plain = options.algorithm != "auto" or self._trees.holds(tree.objective, NOISY)
-        walk = Walk(self._shelf, slacks, plain, options.threads)
+        if (settings := (plain, options.threads)) not in self._beginnings:
+            self._beginnings[settings] = self._begin(variables, *settings)
+        beginning, summands = self._beginnings[settings]
+        walk = beginning.fork()
         small, found = walk.small, walk.found
-        declare(variables, walk)
-        declared = small.size
+        for variable in variables:
+            limit(variable, walk)
         read_slacks(walk)
-        walk.minimise(tree.objective, self._sign)
-        is_tight = small.size == declared and not (slacks or found.objective or self._gp)
+        walk.minimise(summands, self._sign)
+        own = [(variable, walk.affine(variable)) for variable in variables]
+        is_tight = small.size == sum(each.size for _, each in own) and not (
+            slacks or found.objective or self._gp
+        )
         for constraint in [*tree.constraints, *(each for slack in slacks.values() for each in slack.implied)]:
             constrain(constraint, walk)
         needs_cvxpy = found.objective or found.constraints
@@ -127,11 +161,10 @@ class Compiler:
 
         def term(draft: Draft) -> Term:
             key = draft, tables[draft.table], size
-            made = known.get(key) if key not in self._terms else None
+            made = known.pop(key, None)  # two equal drafts are still two terms
             self._terms[key] = made or draft.term(tables[draft.table], size)
             return self._terms[key]
 
-        own = [(variable, walk.affine(variable)) for variable in variables if variable.id not in slacks]
         noisy = (
             NoisyTerm(a.flat_gradient, a.flat_value, u.sparse(size), u.constant, w) for a, u, w in found.noisy
         )

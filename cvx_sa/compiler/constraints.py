@@ -23,12 +23,9 @@ from cvx_sa.rows.columns import keys
 MANY_ROWS, DENSE_RATIO, SPARSE_RATIO = 50, 4, 10
 
 
-def declare(variables: list[Any], walk: Walk) -> None:
-    """The first unknowns are the variables that are not slacks, in their order."""
-    for variable in variables:
-        if variable.id not in walk.slacks.found:
-            for excess in exact.attribute_limits(variable, walk.declare(variable), walk.trees):
-                walk.small.at_most_zero(excess)
+def limit(variable: Any, walk: Walk) -> None:
+    for excess in exact.attribute_limits(variable, walk.affine(variable), walk.trees):
+        walk.small.at_most_zero(excess)
 
 
 def read_slacks(walk: Walk) -> None:

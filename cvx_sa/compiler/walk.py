@@ -25,7 +25,8 @@ from cvx_sa.compiler.slacks import Slack
 from cvx_sa.compiler.small import ZERO, Block, Small, undone_on_failure
 from cvx_sa.compiler.substitution import Substitution
 from cvx_sa.compiler.sums import FEW_ROWS, Reductions
-from cvx_sa.compiler.trees import EXPECTATION, MATRIX, NOISY, operands, with_operands
+from cvx_sa.compiler.trees import DATA, EXPECTATION, MATRIX, NOISY, operands, with_operands
+from cvx_sa.modeling.data import Data
 from cvx_sa.modeling.expectation import Expectation
 from cvx_sa.modeling.noisy import Noisy
 
@@ -41,13 +42,23 @@ class Walk:
         self.slacks, self.reader = Substitution(self, slacks), Reader(self)
         self.reductions = Reductions(self)
 
+    def fork(self) -> "Walk":
+        """A walk that goes on from here, and leaves this one as it is."""
+        new = Walk(self.shelf, self.slacks.found, self.plain_sums_only, self.threads)
+        for mine, its in (self.small, new.small), (self.found, new.found):
+            vars(its).update({name: part.copy() for name, part in vars(mine).items()})
+        new.misses.found |= self.misses.found
+        return new
+
     def declare(self, variable: Any) -> Affine:
         require_room(BYTES_PER_ENTRY * variable.size, f"{variable.name()} has {variable.size:,} unknowns.")
         return self._remembered(variable, lambda _: self.small.unknowns(variable.size))
 
-    def minimise(self, expr: Any, sign: float) -> None:
-        self.gather(expr, sign, self.objective)
-        self.small.linear.append(close(self.objective, self))
+    def minimise(self, summands: list[Any], sign: float) -> None:
+        for summand in summands:
+            self.gather(summand, sign, self.objective)
+        if summands:
+            self.small.linear.append(close(self.objective, self))
 
     def gather(self, expr: Any, weight: Array | float, total: Total) -> None:
         """Adds Σ weight·expr, given one weight or one for each entry."""
@@ -117,16 +128,25 @@ class Walk:
         """The tree with stand-ins for its reductions over rows."""
         if isinstance(node, Noisy):
             raise NotImplementedError("A noisy term can only be added to the objective.")
-        if self.trees.longest(node) < self.few_rows and not self.trees.holds(node, NOISY):
+        if self.trees.longest(node) < self.few_rows and not self.trees.holds(node, NOISY | DATA):
             return node
         if self.trees.is_constant(node):
             self.trees.require_stored(node)
-            return node
+            return self._current(node)
         self.misses.admit(node, max(getattr(node, "shape", ()), default=1))
         own = self.affine(node) if isinstance(node, Expectation) else self._reduction(node)
         if own is None:
             return with_operands(node, [self.for_cvxpy(arg) for arg in operands(node)])
         return StandIn(node, self.small.plain(own))
+
+    def _current(self, constant: Any) -> Any:
+        """With copies of the shared data as it is now, since CVXPY remembers what it made of a constant."""
+        if isinstance(constant, Data):
+            return cp.Constant(constant.value)
+        is_shared = self.trees.holds(constant, DATA)
+        return (
+            with_operands(constant, list(map(self._current, operands(constant)))) if is_shared else constant
+        )
 
     def _gather_rows(self, expr: Any, weight: Array | float, total: Total) -> bool:
         def each_entry() -> None:

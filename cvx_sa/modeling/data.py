@@ -7,6 +7,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
+from cvxpy.reductions.dgp2dcp.canonicalizers import CANON_METHODS as LOG_LOG_RULES
 
 from cvx_sa.arrays import Array, dense
 from cvx_sa.options import Options
@@ -22,7 +23,7 @@ def data(array: Any, name: str | None = None) -> "Data":
     """A constant that reads `array` where it lies, and never changes it.
 
     It takes a NumPy array or memory map, a SciPy sparse matrix, a pandas frame or series, or a Dask array
-    or frame. The array must not change while the model is in use. Messages call it by `name`.
+    or frame. Each solve reads the array afresh, but its sign is settled once. Messages call it by `name`.
     """
     if isinstance(array, cp.Expression):
         raise TypeError("cvx_sa.data takes an array, not a CVXPY expression.")
@@ -45,6 +46,7 @@ class Data(cp.Constant):
         self._boolean = source.dtype == bool
         # Without this CVXPY tells constants apart by id(value), which a later temporary can repeat.
         self._value_source_id = id(source)
+        self._was_compiled = False
 
     @property
     def is_lazy(self) -> bool:
@@ -61,7 +63,7 @@ class Data(cp.Constant):
         """The product of this matrix and an array, from one pass."""
         return np.concatenate(self._reduce(partial(_product, right)))
 
-    @cached_property
+    @property
     def column_sums(self) -> Array:
         """The sum along the first axis, from one pass."""
         return self._reduce(_column_sums)
@@ -88,18 +90,27 @@ class Data(cp.Constant):
         value = self.value
         return value.copy(), value.copy()
 
-    @cached_property
-    def extremes(self) -> tuple[float, float]:
-        """The least and the greatest entry, from one pass. NaN is left for the solve to report."""
-        with workers(Options().threads) as pool:
-            return extremes(self._rows(), pool)
+    def require_same_sign(self) -> None:
+        """For each compilation. CVXPY never asks for the sign again, and convexity can rest on it."""
+        if self._was_compiled and "_signs" in vars(self) and (self.is_nonneg() or self.is_nonpos()):
+            least, greatest = self._read_signs()
+            if (self.is_nonneg() and least < 0) or (self.is_nonpos() and greatest > 0):
+                raise ValueError(
+                    f"The sign of {self.name()} has changed. Call cvx_sa.data and build the problem again."
+                )
+        self._was_compiled = True
 
     @cached_property
     def _signs(self) -> tuple[float, float]:
+        return self._read_signs()
+
+    def _read_signs(self) -> tuple[float, float]:
         """Two numbers with the signs of the extremes. The first rows of a table usually settle them."""
         least, greatest = extremes(Rows(self._rows().slice(0, HEAD)), Workers())
-        settled = least < 0 < greatest or not self.shape or self.shape[0] <= HEAD
-        return (least, greatest) if settled else self.extremes
+        if least < 0 < greatest or not self.shape or self.shape[0] <= HEAD:
+            return least, greatest
+        with workers(Options().threads) as pool:
+            return extremes(self._rows(), pool)
 
     def _reduce(self, fold: Callable[[Batch, int], Any]) -> Any:
         with workers(Options().threads) as pool:
@@ -107,6 +118,10 @@ class Data(cp.Constant):
 
     def _rows(self) -> Rows:
         return stored_rows({0: self.source if self.shape else self.source.reshape(1)}, {})
+
+
+# CVXPY finds this rule by the exact type, and without one would leave the data as if it were its logarithm.
+LOG_LOG_RULES[Data] = LOG_LOG_RULES[cp.Constant]
 
 
 def _product(right: Array, batch: Batch, start: int) -> list[Array]:
