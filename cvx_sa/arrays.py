@@ -18,3 +18,10 @@ def scale_rows(matrix: Matrix, factors: Array) -> Matrix:
     if sp.issparse(matrix):
         return sp.diags_array(factors) @ matrix
     return matrix * factors[:, None]
+
+
+def block(rows: Array, columns: Array) -> tuple:
+    """The index of a submatrix: slices where the increasing indices are adjacent, which are much faster."""
+    if rows[-1] - rows[0] + 1 == len(rows) and columns[-1] - columns[0] + 1 == len(columns):
+        return slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
+    return np.ix_(rows, columns)

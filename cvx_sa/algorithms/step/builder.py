@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix, dense
+from cvx_sa.arrays import Array, Matrix, block, dense
 from cvx_sa.ipm.program import Duals, Hinges, Program
 
 DENSE_ENTRIES = 250_000  # below this a sparse matrix costs more to build than it saves
@@ -142,17 +142,10 @@ def _assemble(pieces: list[tuple[Array, Array, Matrix]], shape: tuple[int, int])
         total = np.zeros(shape)
         for rows, columns, matrix in pieces:
             if len(rows) and len(columns):
-                total[_index(rows, columns)] += dense(matrix)
+                total[block(rows, columns)] += dense(matrix)
         return total
     total = sp.csr_array(shape)
     for rows, columns, matrix in pieces:
         entries = sp.coo_array(matrix)
         total = total + sp.csr_array((entries.data, (rows[entries.row], columns[entries.col])), shape)
     return total
-
-
-def _index(rows: Array, columns: Array) -> tuple:
-    """Slices where the increasing indices are adjacent, since they are many times faster."""
-    if rows[-1] - rows[0] + 1 == len(rows) and columns[-1] - columns[0] + 1 == len(columns):
-        return slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
-    return np.ix_(rows, columns)

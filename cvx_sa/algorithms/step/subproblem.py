@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from cvx_sa.algorithms.step.builder import Builder
 from cvx_sa.algorithms.step.merging import solve_in_groups
 from cvx_sa.algorithms.step.remainders import Inverse, LiveRows, add_live_rows, add_quadratic, add_root
+from cvx_sa.algorithms.step.tangents import Bend, solve_by_tangents
 from cvx_sa.arrays import Array
 from cvx_sa.ipm import solver
 from cvx_sa.ipm.program import Duals, Program, Solution, Status
@@ -67,6 +68,7 @@ def solve_subproblem(
             builder.objective.add(excess, np.array([prices[bound]]))
 
     inverses: list[Inverse | None] = []
+    bends: list[Bend] = []
     for local in locals_:
         term, live = local.term, local.live
         row = builder.objective if term.bound is None else rows[term.bound]
@@ -82,12 +84,20 @@ def solve_subproblem(
             add_root(builder, row, columns, local.value, gradient, hessian)
         else:
             row.add(columns, gradient)
-            if hessian is not None:
-                add_quadratic(builder, row, columns, hessian, 1e-2 * local.magnitude)
+            if hessian is not None and row.index is None:
+                builder.add_square(columns, hessian)
+            elif hessian is not None:
+                bends.append(Bend(row, columns, hessian, 1e-2 * local.magnitude))
         inverses.append(add_live_rows(builder, row, live) if live is not None and len(live.indices) else None)
 
-    program = builder.program(with_objective=prices is None)
-    solution = solve_in_groups(program, tol, gap, None if warm is None else warm.solution)
+    solution, last = None, None if warm is None else warm.solution
+    if bends and not builder.hinges:
+        guesses = {rows[bound].index: price for bound, price in (warm.multipliers if warm else {}).items()}
+        solution = solve_by_tangents(builder.program(prices is None), bends, guesses, tol, gap, last)
+    if solution is None:
+        for bend in bends:
+            add_quadratic(builder, *bend)
+        solution = solve_in_groups(builder.program(prices is None), tol, gap, last)
     duals, size = solution.duals, small.size
     return Step(
         solution.status,
