@@ -98,8 +98,8 @@ class Chunk:
         size = max(GRAM_ENTRIES // len(self.term.shift), 1000)
         if not isinstance(curvature, Curvature):
             factors = np.sqrt(weight * curvature)
-            if precision is np.float64 and self._is_plain and factors.size and factors.min() == factors.max():
-                return factors[0] ** 2 * self._plain_gram()
+            if self._is_plain and factors.size and factors.min() == factors.max():
+                return self._plain_gram(factors[0], precision)
             return _square(self._assemble(factors[None], None, precision)[0])
         if self.count > size:  # the Jacobian of several scores is many times the size of the data
             weight, blocks = (
@@ -128,11 +128,13 @@ class Chunk:
         """Whether the Jacobian is dense data side by side, with no scale for each row."""
         return not any(map(sp.issparse, self._data)) and not any(map(np.ndim, self._scales))
 
-    def _plain_gram(self) -> Array:
-        """Without a copy of the data."""
+    def _plain_gram(self, factor: float, precision: Any) -> Array:
+        """Without scaling the data."""
         blocks = [np.ones((self.count, 1)) if data is None else data for data in self._data]
-        scales = np.repeat(self._scales, [block.shape[1] for block in blocks])
-        return np.block([[left.T @ right for right in blocks] for left in blocks]) * np.outer(scales, scales)
+        blocks = [block.astype(precision, copy=False) for block in blocks]
+        scaled = list(zip(blocks, np.multiply(factor, self._scales), strict=True))
+        grid = [[left.T @ right * (a * b) for right, b in scaled] for left, a in scaled]
+        return np.block(grid) if len(grid) > 1 else grid[0][0]
 
     def _assemble(
         self, factors: Array, only: int | None, precision: Any = np.float64

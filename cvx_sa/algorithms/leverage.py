@@ -33,7 +33,8 @@ def _unit_factor(metric: Array) -> tuple[Array | None, Array]:
     """The Cholesky factor of the metric scaled to a unit diagonal, and those scales."""
     diagonal = np.diag(metric)
     scale = np.sqrt(np.where(diagonal > 0, diagonal, max(1e-60 * diagonal.max(), 1e-200)))
-    unit = metric / scale / scale[:, None]
+    unit = metric / scale
+    unit /= scale[:, None]
     np.fill_diagonal(unit, 1 + 1e-12 * len(unit))
-    factor, failed = lapack.dpotrf(unit)
+    factor, failed = lapack.dpotrf(unit.T, overwrite_a=True)
     return None if failed else factor, scale

@@ -51,7 +51,8 @@ class ActiveSet:
 
     def _factor(self, free: Array, active: Array) -> Bordered:
         columns = self.columns[free]
-        M = self.P.take(free, 0).take(free, 1) * columns
+        M = self.P.take(free, 0).take(free, 1)
+        M *= columns
         M *= columns[:, None]
         border = self.G[active][:, free] * columns * self.rows[active, None]
         return Bordered(M, border, np.zeros(len(border)), 1e-15, SHIFT)

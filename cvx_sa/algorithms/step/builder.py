@@ -137,12 +137,14 @@ class Builder:
 
 def _assemble(pieces: list[tuple[Array, Array, Matrix]], shape: tuple[int, int]) -> Matrix:
     """The sum of matrices, each placed at its rows and columns."""
-    filled = sum(matrix.nnz if sp.issparse(matrix) else matrix.size for _, _, matrix in pieces)
+    pieces = [piece for piece in pieces if piece[2].size]  # of a sparse matrix, the count of its entries
+    if len(pieces) == 1 and pieces[0][2].shape == shape and not sp.issparse(pieces[0][2]):
+        return pieces[0][2]
+    filled = sum(matrix.size for _, _, matrix in pieces)
     if shape[0] * shape[1] <= max(DENSE_ENTRIES, 4 * filled):
         total = np.zeros(shape)
         for rows, columns, matrix in pieces:
-            if len(rows) and len(columns):
-                total[block(rows, columns)] += dense(matrix)
+            total[block(rows, columns)] += dense(matrix)
         return total
     total = sp.csr_array(shape)
     for rows, columns, matrix in pieces:

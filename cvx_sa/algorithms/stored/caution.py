@@ -1,5 +1,7 @@
 """How far the subproblems are trusted: the damping and the sizes of the samples, from how steps turn out."""
 
+import numpy as np
+
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
@@ -13,8 +15,8 @@ MOST_DAMPING = 1e6
 
 
 class Caution:
-    def __init__(self, estimator: Estimator):
-        self.estimator, self.trackers = estimator, estimator.trackers
+    def __init__(self, estimator: Estimator, tol: float):
+        self.estimator, self.trackers, self.tol = estimator, estimator.trackers, tol
         self.damping = 0.0
         self.steps = 0
         self._live_steps = 0  # since the samples last grew for a failure
@@ -27,6 +29,7 @@ class Caution:
         whether the pass should draw new curvature.
         """
         final, far = self.estimator.stage.final, proposal.decrease > FAR * proposal.centre.magnitude
+        slow = self._is_slow(proposal, ratio)
         self.steps += 1
         self._live_steps += bool(proposal.live)
         served = []
@@ -34,13 +37,20 @@ class Caution:
             if tracker.approaching and tracker.density is not None:
                 move = tracker.term.coefficients @ proposal.move
                 served.append(tracker.density.has_served(move, tracker.live_rows))
-            elif final and ratio > SLOW and (self._live_steps > 1 if tracker.kinked else not far):
+            elif final and slow and (self._live_steps > 1 if tracker.kinked else not far):
                 tracker.try_harder(more_rows=summary.strain < 0.5)  # or else the loss's own bend is the cause
         if final and served and all(served):
             self.stop_approaching(steepness=2.0)
         elif self.steps > APPROACH_STEPS or (final and ratio > STUCK):
             self.stop_approaching()
-        return far or ratio > SLOW or self._backtracked
+        return far or slow or self._backtracked
+
+    def _is_slow(self, proposal: Proposal, ratio: float) -> bool:
+        """Whether better samples would save more passes than they cost, if they halved the passes to come."""
+        if not (SLOW < ratio < STUCK and self.estimator.stage.final) or proposal.live:
+            return ratio > SLOW
+        to_come = np.log(self.tol * proposal.centre.size / proposal.decrease or 1e-300) / np.log(ratio) + 1
+        return bool(to_come > 2 + 4 * max(tracker.metric_cost for tracker in self.trackers))
 
     def succeeded(self, proposal: Proposal, length: float) -> None:
         self._backtracked = length < 1

@@ -19,7 +19,7 @@ PATIENCE = 12  # steps that neither lower the merit nor promise less than any be
 class Descent:
     def __init__(self, estimator: Estimator, tol: float, warm: Step | None = None):
         self.estimator, self.tol = estimator, tol
-        self.caution = Caution(estimator)
+        self.caution = Caution(estimator, tol)
         self.propose = Proposer(self.caution, tol, warm).propose
         self._last: Proposal | None = None
         self._penalties = Prices()
@@ -35,6 +35,10 @@ class Descent:
         if last is None or last.restoring != proposal.restoring or not proposal.decrease:
             return 0.0
         return proposal.decrease / last.decrease if last.decrease else np.inf
+
+    def forget(self) -> None:
+        """The losses have changed, so the next decrease says nothing of the rate of progress."""
+        self._last = None
 
     def advance(self, proposal: Proposal, refresh: bool = False) -> Centre | None:
         """The next centre: the same point with a better subproblem, if the step fails. None at a dead end."""

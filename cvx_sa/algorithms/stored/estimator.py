@@ -36,8 +36,8 @@ class Estimator:
         self.first_stage = self._known_finite = False
 
     def stages(self) -> Iterable[Stage]:
-        exact = all(tracker.wants_exact_hessian for tracker in self.trackers)
-        if exact and self.monitor.rows_left >= self.stage.size:
+        whole = all(tracker.wants_whole_hessian for tracker in self.trackers)
+        if whole and self.monitor.rows_left >= self.stage.size:
             return [self.stage]
         return stages(self.model.terms, self.rng, self.monitor)
 
@@ -88,7 +88,9 @@ class Estimator:
         centre = self.evaluate(x, refresh=True)
         if not centre.finite:
             raise OverflowError("The model overflows at its starting point. Rescale the data.")
-        return self.accept(centre)
+        self.accept(centre)
+        dropped = list(map(Tracker.drops_coarse_metric, self.trackers, centre.requests))
+        return self.restart(x) if any(dropped) else centre
 
     def with_live_rows(self, centre: Centre) -> Centre:
         """The centre, folded again if its pass chose no live rows and they are needed after all."""

@@ -104,7 +104,7 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
         found["excess"] = max(float(z.max()), 0.0)
     if request.step is not None and isinstance(loss, SmoothLoss):
         found["strain"] = float(loss.strain(z, chunk.moves(request.step[None])[0]).max())
-    if request.curvature_rows or request.live_rows:
+    if request.curvature_rows or request.live_rows or request.sketch is not None:
         draw = Draw(request, chunk, z, typical, start, total_rows)
         found["unevenness"] = draw.unevenness()
         if request.curvature_rows:

@@ -84,7 +84,9 @@ class Search:
         except OverflowError:  # a sample's last step is taken on trust
             centre = estimator.restart(settled.x)
         x, objective = centre.x, centre.objective
-        if centre.excesses or objective < settled.objective + 2 * settled.magnitude:
+        # An extension is a quadratic, so one Newton step brings its rows back.
+        is_near = centre.relies_on_extension or objective < settled.objective + 2 * settled.magnitude
+        if is_near or centre.excesses:
             return centre
         for _ in range(MAX_HALVINGS):
             shrunk = estimator.evaluate((start + x) / 2, live=False)
@@ -131,6 +133,7 @@ class Search:
             close = judge.is_close(centre)
             if close and estimator.tighten(centre):
                 judge.forget()
+                descent.forget()
                 centre = estimator.restart(centre.x)
                 continue
             if (result := self._verdict(centre, proposal, steps, descent.ratio(proposal))) is not None:

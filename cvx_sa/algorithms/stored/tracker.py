@@ -26,11 +26,13 @@ from cvx_sa.rows.stored import Rows
 LIVE_ROWS = 800
 LIVE_ROWS_PER_UNKNOWN = 14
 EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
-EXACT_SQUARES_WIDTH = 80  # up to here, the Gram matrix of all rows costs less than the passes it saves
-EXACT_SQUARES_ROWS_PER_UNKNOWN = 3000  # and so it does up to here
+# Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
+WHOLE_SQUARES = ((80, np.inf), (250, 3000), (np.inf, 64))
+COSTLY_GRAM = 1e8  # multiplications, from which single precision is tried before it is known to be enough
 SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
 BAND_ROWS_PER_UNKNOWN = 150
 CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
+LEAST_ROWS_PER_UNKNOWN = 16  # and within 60%, where more would cost several passes
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Tracker:
     exact_metric: bool = False  # whether every row of the stage went into it
     metric_rows: float = 0  # how many rows went into it
     curved_rows: int = 0
-    well_conditioned: bool = False
+    well_conditioned: bool | None = None  # whether single precision holds the metric, once that is known
     even: bool = False  # whether a sample found all rows alike, so that no sketch is needed
     gram: Array | None = None  # the metric of the damping
     effort: float = 1.0  # multiplies the sizes of the samples
@@ -80,8 +82,17 @@ class Tracker:
     @property
     def wants_exact_hessian(self) -> bool:
         """With it, a sum of squares needs no further pass, in this solve or the next."""
-        short = self.all_rows <= EXACT_SQUARES_ROWS_PER_UNKNOWN * self.width
-        return self.quadratic and (self.repeated or short or self.width <= EXACT_SQUARES_WIDTH)
+        return self.quadratic and (self.repeated or self.width <= WHOLE_SQUARES[0][0])
+
+    @property
+    def wants_whole_hessian(self) -> bool:
+        pays = any(self.width <= most and self.all_rows <= each * self.width for most, each in WHOLE_SQUARES)
+        return self.wants_exact_hessian or (self.quadratic and pays)
+
+    @property
+    def metric_cost(self) -> float:
+        """Of drawing it again, in passes over all rows."""
+        return self.metric_rows / self.all_rows * (self.width + 140) / 55
 
     @property
     def all_rows(self) -> int:
@@ -102,7 +113,7 @@ class Tracker:
         """For a warm start on the same rows."""
         if term is self.original:
             return replace(self, repeated=True, effort=1.0, approaching=self.density is not None)
-        return Tracker(term, replace(term, loss=self.term.loss), True, self.metric)
+        return Tracker(term, replace(term, loss=self.term.loss), True, self.metric, well_conditioned=False)
 
     def begin_stage(self, count: int, first: bool, final: bool, scores: Callable[[], Array]) -> None:
         """`scores` gives those of some of the stage's rows."""
@@ -150,17 +161,17 @@ class Tracker:
             steepness = np.inf if self.smooth or self.constraint else self.steepness
         final = count == self.all_rows
         curvature_rows = self._curvature_rows(count, final) if self.smooth or live_rows else 0.0
-        if self.metric is not None and not self._wants_metric(refresh, step is None, curvature_rows):
+        if self.metric is not None and not self._wants_metric(refresh, step is None, curvature_rows, count):
             curvature_rows = 0.0
         sampling = 0 < curvature_rows < count or 0 < live_rows < count
-        sketched = not self.even and (sampling or (curvature_rows and not final))
+        sketched = not self.even and (sampling or (not final and (curvature_rows or self.quadratic)))
         return Request(
             term,
             term.theta(x),
             (int(rng.integers(2**63)),),
             self._sketch(count, rng) if sketched and self.metric is not None else None,
             curvature_rows,
-            single=self.well_conditioned and not (final and curvature_rows == np.inf),
+            single=self._single_will_do(count, whole=final and curvature_rows == np.inf),
             live_rows=live_rows,
             steepness=steepness,
             step=term.coefficients @ step if step is not None and self.asymptotic and final else None,
@@ -174,10 +185,17 @@ class Tracker:
             self.exact_metric = request.curvature_rows == np.inf and not request.single
             self.well_conditioned = is_well_conditioned(self.metric)
         self.even = (
-            self.well_conditioned
+            bool(self.well_conditioned)
             and not (self.smooth and self.kinked)
             and (self.even if request.sketch is None else summary.unevenness < EVEN)
         )
+
+    def drops_coarse_metric(self, request: Request) -> bool:
+        """Forgets a metric of all the stage's rows that single precision has proved unable to hold."""
+        if request.single and request.curvature_rows == np.inf and not self.well_conditioned:
+            self.metric = None
+            return True
+        return False
 
     def correct(self, before: tuple[Array, Array], after: tuple[Array, Array]) -> None:
         """A BFGS update from the θ and gradient of two points, unless they differ by rounding noise."""
@@ -187,9 +205,8 @@ class Tracker:
         predicted = self.metric @ step
         expected, seen = step @ predicted, step @ change
         if 0 < 0.25 * expected < seen < 4 * expected:
-            self.metric = (
-                self.metric + np.outer(change, change / seen) - np.outer(predicted, predicted / expected)
-            )
+            pair = np.array([change, predicted])
+            self.metric = self.metric + pair.T / [seen, -expected] @ pair
 
     def pin(self, rows: Array) -> None:
         self.pinned = np.union1d(self.pinned, rows)
@@ -218,20 +235,30 @@ class Tracker:
             chosen.threshold == np.inf,
         )
 
-    def _wants_metric(self, refresh: bool, restarting: bool, rows: float) -> bool:
+    def _wants_metric(self, refresh: bool, restarting: bool, rows: float, count: int) -> bool:
         """Where rows are all alike, a large sample's metric serves for all of them."""
         if not self.smooth:
             return restarting and not self.even
         if self.kinked or (self.quadratic and self.exact_metric):
             return self.kinked  # its curvature leaves out the live rows, which are chosen anew
-        return refresh and not (restarting and self.even and 2 * self.metric_rows >= rows)
+        serves = self.even and 2 * self.metric_rows >= rows
+        if self.quadratic and self.effort == 1:  # its Hessian is the same everywhere
+            return refresh and not (serves or self.metric_rows >= count)
+        return refresh and not (restarting and serves)
+
+    def _single_will_do(self, count: int, whole: bool) -> bool:
+        costly = count * self.width**2 >= COSTLY_GRAM
+        if whole and (self.wants_exact_hessian or self.effort > 1 or not costly):
+            return False
+        return costly if self.well_conditioned is None else self.well_conditioned
 
     def _curvature_rows(self, count: int, final: bool) -> float:
         """On all rows, a sample that costs about half a pass, which balances the passes that it saves."""
-        if self.metric is None or (self.wants_exact_hessian if final else self.even and self.smooth):
+        if self.metric is None or (self.wants_whole_hessian if final else self.even and self.smooth):
             return np.inf
         rows: float = CURVATURE_ROWS_PER_UNKNOWN * self.term.freedom
         if self.smooth and final:
+            rows = min(rows, max(count / 6, LEAST_ROWS_PER_UNKNOWN * self.term.freedom))
             rows = self.effort * max(rows, 10 * (count + 100_000) / (self.width + 70))
         return np.inf if 2 * rows > count else rows
 
