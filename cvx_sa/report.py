@@ -54,6 +54,9 @@ class TermResult:
     multiplier: float = 1.0
     live: Array | None = None
     slopes: Array | None = None
+    tangent: tuple[Any, Array] | None = (
+        None  # a loss and a θ, which give loss′ in the other rows of a kinked loss
+    )
 
 
 @dataclass(frozen=True)

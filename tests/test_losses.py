@@ -14,11 +14,12 @@ from cvx_sa.losses.extension import Extended
 from cvx_sa.losses.huber import Huber, SharpHuber
 from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.logarithm import NegativeEntropy, NegativeLog
-from cvx_sa.losses.logistic import Logistic, Softplus
+from cvx_sa.losses.logistic import Logistic
 from cvx_sa.losses.norm import Norm
 from cvx_sa.losses.perspective import Perspective
 from cvx_sa.losses.piecewise_linear import Hinge, Linear, Maximum
 from cvx_sa.losses.power import AbsolutePower, FallingPower
+from cvx_sa.losses.rounding import Rounded
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Part, Term
 from cvx_sa.rows.columns import Field
@@ -26,10 +27,11 @@ from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
 
 LOSSES = [
-    *(Square(), Logistic(), Softplus(0.3), Exponential(), NegativeLog(), NegativeEntropy()),
+    *(Square(), Logistic(), Exponential(), NegativeLog(), NegativeEntropy()),
     *(Huber(-0.5, 0.5), Huber(0, np.inf), SharpHuber(Huber(-0.5, 0.5))),
     *(AbsolutePower(1.5), AbsolutePower(3, one_sided=True), FallingPower(-1), FallingPower(0.5)),
     *(Extended(NegativeLog(), 0.5, np.inf, 0.0), Extended(Exponential(), -np.inf, 0.5, 0.0)),
+    *(Rounded(Hinge(), 0.3), Rounded(Maximum(), 0.3)),
     *(Hinge(), Linear(), Maximum(), LogSumExp(), Norm(), Perspective(Exponential())),
 ]
 

@@ -76,7 +76,8 @@ def _sensitivities(
     term: Term, theta: Array, result: TermResult, shares: list[tuple[int, Column]], batch: Batch, start: int
 ) -> list[Array]:
     chunk = Chunk(term, batch)
-    slopes = _slopes(term.loss, chunk.scores(theta), result, start)
+    loss, theta = result.tangent or (term.loss, theta)
+    slopes = _slopes(loss, chunk.scores(theta), result, start)
     return [result.multiplier * read(share, batch) * slopes[score] for score, share in shares]
 
 

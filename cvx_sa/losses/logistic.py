@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvx_sa.arrays import Array
-from cvx_sa.losses.base import FusedLoss, SmoothLoss
+from cvx_sa.losses.base import FusedLoss
 
 
 @dataclass(frozen=True)
@@ -21,21 +21,3 @@ class Logistic(FusedLoss):
     def curvature(self, z: Array) -> Array:
         tail = np.exp(-np.abs(z))
         return tail / (1 + tail) ** 2
-
-
-@dataclass(frozen=True)
-class Softplus(SmoothLoss):
-    """width·log(1 + exp(z / width)): a hinge with its corner rounded."""
-
-    width: float
-
-    end_slopes = (0.0, 1.0)
-
-    def value(self, z: Array) -> Array:
-        return self.width * Logistic().value(z / self.width)
-
-    def slope(self, z: Array) -> Array:
-        return Logistic().slope(z / self.width)
-
-    def curvature(self, z: Array) -> Array:
-        return Logistic().curvature(z / self.width) / self.width

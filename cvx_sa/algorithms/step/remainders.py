@@ -30,6 +30,7 @@ class LiveRows:
     weight: Array  # each row's own, divided by its chance
     chances: Array  # a row with a chance below one is a stand-in for others
     complete: bool  # whether every row of the term is live
+    crowded: bool = False  # whether some rows on the kink are not
 
     def moves(self, step: Array) -> Array:
         return np.reshape([jacobian @ step[self.columns] for jacobian in self.jacobians], self.scores.shape)
@@ -37,7 +38,8 @@ class LiveRows:
     def stand_ins_cross(self, step: Array) -> bool:
         """If none reaches its kink, their weights did not matter, and the subproblem is a lower bound."""
         beyond = self.scores + 1.1 * self.moves(step)
-        return bool(np.any((self.loss.slope(beyond) != self.loss.slope(self.scores)) & (self.chances < 1)))
+        reached = self.crowded | (self.loss.slope(beyond) != self.loss.slope(self.scores))
+        return bool(np.any(reached & (self.chances < 1)))
 
 
 def add_quadratic(builder: Builder, row: Row, columns: Array, hessian: Matrix, size: float) -> None:

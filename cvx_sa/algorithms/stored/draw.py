@@ -28,6 +28,7 @@ class Request:
     single: bool = False  # whether single precision will do for the curvature
     plain: bool = False  # ask for the Gram matrix of the data instead, as a kinked loss always gets
     live_rows: int = 0
+    tied_rows: int = 0  # how many more may be live if they are on the kink
     steepness: float = np.inf  # γ in the choice of live rows; ∞ takes just the nearest
     step: Array | None = None  # a direction in θ along which to measure the largest strain
 
@@ -76,7 +77,10 @@ class Draw:
         if np.ndim(chunk.weight):
             keys[chunk.weight == 0] = np.inf
         indices = np.arange(self.start, self.start + chunk.count)
-        found = Candidates(self.request.live_rows, np.inf, keys, indices, reaches, self.z).trimmed()
+        found = Candidates(
+            self.request.live_rows, self.request.tied_rows, np.inf, keys, indices, reaches, self.z
+        )
+        found = found.trimmed()
         return found.below(np.inf) if found.threshold == np.inf else found
 
     @cached_property

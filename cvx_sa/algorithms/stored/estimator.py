@@ -19,7 +19,7 @@ from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.extension import widened
-from cvx_sa.losses.logistic import Softplus
+from cvx_sa.losses.rounding import Rounded
 from cvx_sa.model import Model
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.tables import require_finite
@@ -180,7 +180,7 @@ class Estimator:
             if loss != tracker.term.loss:
                 tracker.use_loss(loss)
                 changed = True
-            elif isinstance(loss, Softplus):
+            elif isinstance(loss, Rounded):
                 changed |= tracker.soften(self._some_scores(tracker, centre.x))
         return changed
 

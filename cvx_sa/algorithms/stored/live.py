@@ -12,7 +12,6 @@ import numpy as np
 from cvx_sa.arrays import Array
 
 TIE = 1e-100  # the distance given to a row that is on its kink
-TIES_PER_PLACE = 64  # rows on the kink, most often duplicates, use up no places, up to this many each
 
 
 @dataclass(frozen=True)
@@ -20,11 +19,17 @@ class Candidates:
     """The rows with the smallest keys. Adding keeps the smallest of both."""
 
     places: int
+    tie_places: int  # more places, for rows on the kink
     threshold: float
     keys: Array
     indices: Array
     reaches: Array
     scores: Array  # rows last; carried along so that a row on its kink keeps the side that the fold saw
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether some rows on the kink are left out."""
+        return 0 < self.threshold <= TIE
 
     def __add__(self, other: "Candidates") -> "Candidates":
         if other.threshold < self.threshold:
@@ -43,15 +48,14 @@ class Candidates:
     def trimmed(self) -> "Candidates":
         if len(self.keys) <= self.places:
             return self
-        room = self.places + min(
-            int(np.count_nonzero(np.abs(self.keys) <= TIE)), TIES_PER_PLACE * self.places
-        )
+        room = self.places + min(int(np.count_nonzero(np.abs(self.keys) <= TIE)), self.tie_places)
         return self if len(self.keys) <= room else self.below(float(np.partition(self.keys, room)[room]))
 
     def below(self, threshold: float) -> "Candidates":
         keep = np.flatnonzero(self.keys < threshold if threshold > 0 else self.keys <= threshold)
         return Candidates(
             self.places,
+            self.tie_places,
             threshold,
             self.keys[keep],
             self.indices[keep],

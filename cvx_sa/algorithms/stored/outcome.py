@@ -68,5 +68,7 @@ def _term_results(estimator: Estimator, proposal: Proposal, values: list[float])
             found.append(TermResult(value, multiplier))
         else:
             slopes = live.loss.slope(live.scores) + duals / (multiplier * live.weight * live.chances)
-            found.append(TermResult(value, multiplier, live.indices, slopes))
+            request = proposal.centre.requests[k]  # a row on the kink has the slope that the proof gave it
+            tangent = None if tracker.smooth else (request.term.loss, request.theta)
+            found.append(TermResult(value, multiplier, live.indices, slopes, tangent))
     return tuple(found)

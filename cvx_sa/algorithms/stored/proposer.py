@@ -46,15 +46,15 @@ class Proposer:
         worst = max((excess / centre.scales[bound] for bound, excess in centre.excesses.items()), default=0.0)
         if self._restoration is None or worst < max(self._restored_at, self.tol):
             for slack in [0.0, max(worst, self.tol / 2)] if worst < self.tol else [0.0]:
-                proposal = self._solve(centre, gap, slack)
+                proposal = self.solve(centre, gap, slack)
                 if not centre.excesses or proposal.step.status not in (Status.INFEASIBLE, Status.FAILED):
                     self._restoration = None
                     return proposal
             self._restored_at = min(self._restored_at, worst) / 2
         self._restoration = self._restoration or {bound: 1 / scale for bound, scale in centre.scales.items()}
-        return self._solve(centre, max(1e-8 * worst, 1e-3 * self.tol), prices=self._restoration)
+        return self.solve(centre, max(1e-8 * worst, 1e-3 * self.tol), prices=self._restoration)
 
-    def _solve(
+    def solve(
         self, centre: Centre, gap: float | None, slack: float = 0.0, prices: dict[int, float] | None = None
     ) -> Proposal:
         estimator, trackers = self.estimator, self.estimator.trackers

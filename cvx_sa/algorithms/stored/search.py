@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import count
+from typing import cast
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from cvx_sa.algorithms.stored.rays import falls_without_limit, has_endless_tail
 from cvx_sa.algorithms.stored.small import solve_small
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
+from cvx_sa.algorithms.stored.ties import bound_at_ties, tied_terms
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
@@ -125,10 +127,13 @@ class Search:
         for steps in count():
             judge.note_scale(centre)
             self.centre, self.x = centre, centre.x
+            if not judge.is_solved(centre) and (tied := tied_terms(estimator, centre)):
+                centre = self.centre = self._resolve_ties(centre, tied)
             if not judge.is_solved(centre):
-                proposal = self.proposal = descent.propose(centre, judge.accuracy(centre))
-                centre = self.centre = proposal.centre
-                judge.hear(proposal)
+                self.proposal = descent.propose(centre, judge.accuracy(centre))
+                centre = self.centre = self.proposal.centre
+                judge.hear(self.proposal)
+            proposal = cast(Proposal, self.proposal)
             self._record(centre, proposal, judge.gap(centre))
             close = judge.is_close(centre)
             if close and estimator.tighten(centre):
@@ -143,6 +148,21 @@ class Search:
                 break
             centre = following
         return self._short_of_tolerance(centre)
+
+    def _resolve_ties(self, centre: Centre, tied: list[int]) -> Centre:
+        """A centre that is proved optimal by balancing the ties' slopes, or else one with the ties live."""
+        estimator, judge = self.estimator, self.judge
+        bound = bound_at_ties(estimator, centre, tied, self.tol or 1e-12, judge.accuracy(centre))
+        if bound is not None and bound.sound:
+            judge.hear(bound)
+            self.proposal = bound
+            if judge.is_solved(centre):
+                return centre
+            if judge.is_solved(end := estimator.evaluate(bound.step.x, before=centre, live=False)):
+                return end
+        for k in tied:
+            estimator.trackers[k].keeps_ties = True
+        return estimator.restart(centre.x)
 
     def _verdict(self, centre: Centre, proposal: Proposal, steps: int, ratio: float) -> Result | None:
         estimator, judge, step = self.estimator, self.judge, proposal.step

@@ -17,14 +17,15 @@ from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
 from cvx_sa.losses.extension import extended, needs_extension
 from cvx_sa.losses.huber import Huber, SharpHuber
-from cvx_sa.losses.logistic import Softplus
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
+from cvx_sa.losses.rounding import Rounded
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
 
 LIVE_ROWS = 800
 LIVE_ROWS_PER_UNKNOWN = 14
+TIES_PER_LIVE_ROW = (4, 64)  # at first, and once it is known that they have to be live
 EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
 # Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
 WHOLE_SQUARES = ((80, np.inf), (250, 3000), (np.inf, 64))
@@ -51,6 +52,7 @@ class Tracker:
     approaching: bool = False  # whether a hinge is stood in for by its density
     density: Density | None = None
     steepness: float = 1.0
+    keeps_ties: bool = False
     pinned: Array = field(default_factory=lambda: np.arange(0))  # row constraints that stay live
     missed: Array | None = None  # a direction in θ along which the live rows were too few
 
@@ -118,7 +120,7 @@ class Tracker:
     def begin_stage(self, count: int, first: bool, final: bool, scores: Callable[[], Array]) -> None:
         """`scores` gives those of some of the stage's rows."""
         self.exact_metric, self.gram, self.effort, self.pinned = False, None, 1.0, np.arange(0)
-        if isinstance(self.term.loss, SharpHuber | Softplus):
+        if isinstance(self.term.loss, SharpHuber | Rounded):
             self.term, self.metric = self.original, self.metric if self.smooth else None
         loss = self.term.loss
         self.approaching = isinstance(loss, Hinge) and not first and count > 1.5 * self.live_rows
@@ -132,9 +134,9 @@ class Tracker:
         """Rounds a hinge over a part of its scores' spread. False if it is about that sharp already."""
         sides = [side for side in (scores[scores > 0], -scores[scores < 0]) if len(side)]
         width = 0.35 * min((float(np.median(side)) for side in sides), default=np.inf)
-        if not width < (self.term.loss.width / 2 if isinstance(self.term.loss, Softplus) else np.inf):
+        if not width < (self.term.loss.width / 2 if isinstance(self.term.loss, Rounded) else np.inf):
             return False
-        self.use_loss(Softplus(width))
+        self.use_loss(Rounded(Hinge(), width))
         return True
 
     def sharpen(self, regardless: bool) -> bool:
@@ -173,6 +175,7 @@ class Tracker:
             curvature_rows,
             single=self._single_will_do(count, whole=final and curvature_rows == np.inf),
             live_rows=live_rows,
+            tied_rows=TIES_PER_LIVE_ROW[self.keeps_ties] * live_rows,
             steepness=steepness,
             step=term.coefficients @ step if step is not None and self.asymptotic and final else None,
         )
@@ -233,6 +236,7 @@ class Tracker:
             factor * chunk.weight / chances,
             chances,
             chosen.threshold == np.inf,
+            chosen.is_crowded,
         )
 
     def _wants_metric(self, refresh: bool, restarting: bool, rows: float, count: int) -> bool:
