@@ -42,9 +42,10 @@ def test_the_median_of_mostly_zeros():
     assert solved(cp.norm1(X @ w + cp.Variable() - y)).value == pytest.approx(y.sum(), rel=1e-8)
 
 
-def test_the_least_risk_is_all_in_cash():
+@pytest.mark.parametrize("long_only", [False, True])
+def test_the_least_risk_is_all_in_cash(long_only):
     returns = np.column_stack([np.full(ROWS, 0.01), 0.02 + 0.1 * table()[0]])
-    w = cp.Variable(7)
+    w = cp.Variable(7, nonneg=long_only)
     assert solved(cp.cvar(-returns @ w, 0.9), [cp.sum(w) == 1]).value == pytest.approx(-0.01, rel=1e-8)
 
 

@@ -43,7 +43,7 @@ class Rounded(FusedLoss):
 
 @dataclass(frozen=True)
 class Minorant(KinkedLoss):
-    """At each z, the linear function through 0 with the rounded loss's slope. It lies below the sharp loss."""
+    """At each z, the linear function through 0 with the rounded loss's slope. It is below the sharp loss."""
 
     rounded: Rounded
 

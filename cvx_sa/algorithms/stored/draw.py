@@ -29,6 +29,7 @@ class Request:
     plain: bool = False  # ask for the Gram matrix of the data instead, as a kinked loss always gets
     live_rows: int = 0
     tied_rows: int = 0  # how many more may be live if they are on the kink
+    summand: float = 0.0  # the typical size of what adds up to a score, which shows where they cancel
     steepness: float = np.inf  # γ in the choice of live rows; ∞ takes just the nearest
     step: Array | None = None  # a direction in θ along which to measure the largest strain
 

@@ -96,7 +96,7 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
     sensitivity = float(
         np.vdot(np.broadcast_to(steepest, z.shape), sizes) if np.ndim(steepest) else steepest * size
     )
-    typical = size / z.size
+    typical = max(size / z.size, request.summand)
     value = float(values.sum()) + 0 * size  # a NaN score must show even where the loss ignores it
     least, greatest = score_range(loss, z)
     found: dict[str, Any] = {"least": least, "greatest": greatest}

@@ -154,7 +154,7 @@ class Tracker:
         self, x: Array, step: Array | None, count: int, refresh: bool, live: bool, rng: np.random.Generator
     ) -> Request:
         """What to ask of a pass over `count` rows at x. `refresh` asks for a new metric."""
-        term, live_rows, steepness = self.term, 0, np.inf
+        term, theta, live_rows, steepness = self.term, self.term.theta(x), 0, np.inf
         if self.approaching and (refresh or self.density is None):
             live_rows = int(np.clip(BAND_ROWS_PER_UNKNOWN * self.width, min(count / 100, 10_000), count / 4))
         elif self.kinked and (live or self.constraint) and not self.approaching:
@@ -169,13 +169,14 @@ class Tracker:
         sketched = not self.even and (sampling or (not final and (curvature_rows or self.quadratic)))
         return Request(
             term,
-            term.theta(x),
+            theta,
             (int(rng.integers(2**63)),),
             self._sketch(count, rng) if sketched and self.metric is not None else None,
             curvature_rows,
             single=self._single_will_do(count, whole=final and curvature_rows == np.inf),
             live_rows=live_rows,
             tied_rows=TIES_PER_LIVE_ROW[self.keeps_ties] * live_rows,
+            summand=self._summand(theta),
             steepness=steepness,
             step=term.coefficients @ step if step is not None and self.asymptotic and final else None,
         )
@@ -238,6 +239,11 @@ class Tracker:
             chosen.threshold == np.inf,
             chosen.is_crowded,
         )
+
+    def _summand(self, theta: Array) -> float:
+        if self.metric is None or self.smooth or self.constraint:
+            return 0.0
+        return float(np.sqrt(np.max(theta**2 * np.diag(self.metric)) / self.all_rows))
 
     def _wants_metric(self, refresh: bool, restarting: bool, rows: float, count: int) -> bool:
         """Where rows are all alike, a large sample's metric serves for all of them."""
