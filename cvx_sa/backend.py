@@ -104,7 +104,7 @@ class Backend(Solver):
         if result.report.message:
             warnings.warn(result.report.message, stacklevel=5)
         memory.result = None if result.status in (Status.INFEASIBLE, Status.UNBOUNDED) else result
-        solution = compiled.solution(result)
+        solution = compiled.solution(compiled.off_the_edge(result, options.tol or STORED_TOL))
         solution.attr |= {s.SETUP_TIME: ready - started, s.SOLVE_TIME: time.perf_counter() - ready}
         return (
             Evaluated(**vars(solution))

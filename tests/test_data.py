@@ -165,7 +165,7 @@ def test_ctrl_c_in_a_pass_ends_it_and_leaves_no_threads(monkeypatch):
     sliced = stored.Rows.slice
 
     def interrupting(rows, start, stop):
-        if rows.count == COUNT and threading.get_ident() != main:
+        if rows.count == COUNT and stop - start == 30:
             read.append(start)
             if start == 300:
                 signal.pthread_kill(main, signal.SIGINT)

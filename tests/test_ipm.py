@@ -113,7 +113,7 @@ def test_finds_a_ray(kind, factorisation):
         ray = solution.x
         assert np.abs(p.P @ ray).max() < 1e-7
         assert p.objective(1e6 * ray) < -5e5
-        assert p.cones.excess(-p.G @ ray, p.h)[0].max() < 1e-7
+        assert p.cones.excess(-p.G @ ray).max() < 1e-7
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from cvx_sa.compiler.small import Assembly
 from cvx_sa.compiler.start import start
 from cvx_sa.compiler.sums import FEW_ROWS
 from cvx_sa.compiler.terms import Draft
-from cvx_sa.compiler.trees import COMPLEX, DATA, EXPECTATION, MATRIX, NOISY, Trees, operands
+from cvx_sa.compiler.trees import COMPLEX, DATA, DOMAIN, EXPECTATION, MATRIX, NOISY, Trees, operands
 from cvx_sa.compiler.walk import Walk
 from cvx_sa.model import Model, NoisyTerm, Term
 from cvx_sa.modeling.data import Data
@@ -62,6 +62,7 @@ class Compiler:
     def _lower(self) -> None:
         problem, self._trees = self._problem, Trees()
         roots = [problem.objective.expr, *problem.constraints]
+        self._has_domain = any(self._trees.holds(root, DOMAIN) for root in roots)
         constants = problem.constants() if any(self._trees.holds(root, DATA) for root in roots) else []
         self._data = [each for each in constants if isinstance(each, Data)]
         reductions: list[Any] = (
@@ -186,6 +187,7 @@ class Compiler:
             readings=[list(map(term, reading.drafts)) for reading in found.readings],
             tables=tables,
             threads=options.threads,
+            has_domain=self._has_domain,
         )
 
     def _tables(self, walk: Walk) -> dict[Table, Any]:

@@ -39,7 +39,7 @@ class Respelled:
 
 def respell(problem: Any, trees: Trees) -> Respelled:
     roots = [problem.objective.expr, *problem.constraints]
-    rewritten = _Rewriter(trees, has_long_sums=max(map(trees.longest, roots)) >= LONG)
+    rewritten = _Rewriter(trees, has_long_sums=max(map(trees.longest, roots)) >= FEW_ROWS)
     found = Respelled(rewritten(problem.objective.expr))
     constraints = list({constraint.id: constraint for constraint in problem.constraints}.values())
     for relation in (Inequality, Equality) if len(constraints) >= LOOP else ():

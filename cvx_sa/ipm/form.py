@@ -37,9 +37,11 @@ class Block:
 
 
 class Form:
-    def __init__(self, program: Program, sparse: bool, trust_b: bool = True) -> None:
-        """Unless `trust_b`, the right-hand sides have no say in the unit of x."""
-        self.program, self.n, self.trust_b = program, program.size, trust_b
+    def __init__(
+        self, program: Program, sparse: bool, trust_b: bool = True, units: Array | None = None
+    ) -> None:
+        """Unless `trust_b`, the right-hand sides have no say in the unit of x. `units` settle it."""
+        self.program, self.n, self.trust_b, self.units = program, program.size, trust_b, units
         self._lay_out()
         convert = sp.csr_array if sparse else dense
         G, P = convert(program.G)[self.order], convert(program.P)
@@ -93,6 +95,9 @@ class Form:
                 G = abs(G) + (
                     sp.csr_array(row) @ sp.csr_array(addition) if sp.issparse(G) else row * addition
                 )
+        if self.units is not None:
+            terms = self.cones.pool(abs(G) @ self.units, np.maximum)
+            return reciprocal(terms), self.units
         slopes = np.abs(self.program.q) + self.program.l1
         if self.program.origin is not None:  # near the optimum, q is only the rounding of such terms
             slopes = np.maximum(slopes, np.abs(curvature * self.program.origin))
@@ -152,7 +157,7 @@ class Form:
         """Also choose the units of x and of the objective, which equilibration leaves open."""
         program, first = self.program, self.soft_rows.start
         curvature, slopes = P.diagonal() * columns**2, (np.abs(program.q) + program.l1) * columns
-        length = self._typical_length(columns, curvature)
+        length = self._typical_length(columns, curvature) if self.units is None else 1.0
         self.b /= length
         self.inherited /= length
         self.factors /= length
@@ -234,6 +239,12 @@ class Form:
     def primal(self, x: Array) -> Array:
         """The program's x."""
         return x[: self.n] * self.columns
+
+    def slack(self, s: Array) -> Array:
+        """The program's s."""
+        slack = np.empty(len(self.order))
+        slack[self.order] = (s / self.factors)[self.G_rows]
+        return slack
 
     def duals(self, z: Array) -> Duals:
         """The program's multipliers."""

@@ -85,13 +85,14 @@ class Path:
             return self._finish(
                 FINISHING_STEPS if status is not Status.LIMIT and self.judge.gap is None else 0
             )
-        for kind, (error, point) in self.certificates.items():
-            if error <= convincing:
+        feasible = quality.residual <= max(USABLE, self.tol)
+        near = quality.gap <= USABLE * max(abs(quality.objective), self.form.cost)
+        # A certificate reaches only as far as the reciprocal of its error, and the optimum may lie there.
+        sizes = self.best[0].x_size, self.best[0].z_size
+        for (kind, (error, point)), size in zip(self.certificates.items(), sizes, strict=True):
+            if error <= convincing and not (feasible and near and error * size > 0.01):
                 return self._certificate(kind, point)
-        near = self.judge.gap is not None or quality.gap <= USABLE * max(
-            abs(quality.objective), self.form.cost
-        )
-        usable = near and quality.residual <= max(USABLE, self.tol)
+        usable = feasible and (near or self.judge.gap is not None)
         return self._answer(status if usable or status is Status.LIMIT else Status.FAILED, None)
 
     def _finish(self, steps: int) -> Solution:

@@ -1,21 +1,33 @@
 """Rewrites that give a program an interior, balanced cones and only 3-D power cones. Each has its inverse."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix
-from cvx_sa.ipm.balancing import balance_exponential_cones, balance_power_cones, balance_squares
+from cvx_sa.ipm.balancing import BALANCES
 from cvx_sa.ipm.program import Duals, Hinges, Program, Rewrite
+
+Rule = Callable[[Program], Rewrite | None]
 
 
 def presolve(program: Program) -> Rewrite:
     """The program's x is the start of the new one's, and the function maps the multipliers back."""
+    rewrites: list[Rule] = [drop_free_rows, drop_idle_hinges, fix_by_equalities, split_power_cones]
+    if program.origin is not None and not program.is_polyhedral:
+        rewrites.append(lambda step: balance(step, step.h))  # h is the slack at a point near the answer
+    return _in_turn(program, rewrites)
+
+
+def balance(program: Program, slack: Array) -> Rewrite:
+    return _in_turn(program, [partial(each, slack=slack) for each in BALANCES])
+
+
+def _in_turn(program: Program, rewrites: list[Rule]) -> Rewrite:
     inverses = []
-    rewrites = [drop_free_rows, drop_idle_hinges, fix_by_equalities, split_power_cones]
-    if program.origin is not None:  # h is then the slack at a point near the answer
-        rewrites += [balance_power_cones, balance_exponential_cones, balance_squares]
     for rewrite in rewrites:
         if result := rewrite(program):
             program, inverse = result

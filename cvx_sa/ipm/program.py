@@ -7,17 +7,20 @@
 The Lagrangian adds zᵀ(Gx + hinge sums − h), with z in the dual cones.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix
-from cvx_sa.ipm.cones.nonsymmetric import Exponential, power_excess
+from cvx_sa.ipm.cones.nonsymmetric import Exponential, Means
 from cvx_sa.ipm.cones.second_order import SecondOrder
 from cvx_sa.ipm.cones.semidefinite import Semidefinite
 
+ROUNDING = 1e-15  # of a sum, relative to its terms
 ORIGIN_SHARE = 1e-3  # how much the origin counts in the scale of a constraint
 
 
@@ -57,33 +60,41 @@ class Cones:
             [1] * (self.zero + self.nonneg) + [*self.soc, *psd] + [3] * self.exp + power, dtype=int
         )
 
-    def excess(self, s: Array, scales: Array) -> tuple[Array, Array]:
-        """For each cone, a bound on the distance from s to it, and the largest of its rows' scales."""
+    def excess(self, s: Array) -> Array:
+        """For each cone, a bound on the distance from s to it."""
+        excess = -s[self.starts()]
+        excess[: self.zero] = np.abs(excess[: self.zero])
+        for members, rows, family in self._families():
+            excess[members] = family.excess(s[rows])
+        return excess
+
+    def normals(self, s: Array) -> Matrix:
+        """A row for each curved cone, with a z in the dual cone. If s is outside, zᵀs is usually negative."""
+        z, linear = np.zeros(len(s)), self.zero + self.nonneg
+        for _, rows, family in self._families():
+            z[rows] = family.normal(s[rows])
+        return sp.csr_array((z, np.arange(len(s)), np.append(self.starts(), len(s))))[linear:]
+
+    def starts(self) -> Array:
         sizes = self.sizes()
-        starts = np.cumsum(sizes) - sizes
-        linear = self.zero + self.nonneg
-        excess = np.concatenate(
-            [np.abs(s[: self.zero]), -s[self.zero : linear], np.zeros(len(sizes) - linear)]
-        )
+        return np.cumsum(sizes) - sizes
+
+    def _families(self) -> Iterator[tuple[Array, Array, Any]]:
+        """Curved cones that can be treated at once, with their places and their rows."""
+        linear, sizes = self.zero + self.nonneg, self.sizes()
         if self.soc:
-            rows = slice(linear, linear + sum(self.soc))
-            excess[linear : linear + len(self.soc)] = SecondOrder(self.soc).excess(s[rows])
+            yield linear + np.arange(len(self.soc)), linear + np.arange(sum(self.soc)), SecondOrder(self.soc)
         first = linear + len(self.soc)
         kinds = np.repeat([0, 1, 2], [len(self.psd), self.exp, len(self.power)])
         for kind, size in set(zip(kinds.tolist(), sizes[first:].tolist(), strict=True)):
             members = first + np.flatnonzero((kinds == kind) & (sizes[first:] == size))
-            points = s[starts[members, None] + np.arange(size)]
+            rows = (self.starts()[members, None] + np.arange(size)).ravel()
             if kind == 0:
-                excess[members] = Semidefinite(self.psd[members[0] - first], len(members)).excess(
-                    points.ravel()
-                )
+                yield members, rows, Semidefinite(self.psd[members[0] - first], len(members))
             elif kind == 1:
-                excess[members] = Exponential(len(members)).excess(points)
+                yield members, rows, Exponential(len(members))
             else:
-                excess[members] = power_excess(
-                    points, np.array([self.power[k - len(sizes)] for k in members])
-                )
-        return excess, np.maximum.reduceat(scales, starts)
+                yield members, rows, Means(np.array([self.power[k - len(sizes)] for k in members]))
 
 
 @dataclass(frozen=True)
@@ -154,7 +165,14 @@ class Program:
                 else:
                     slack[hinges.row] -= hinges.total(x)
                     scales[hinges.row] += hinges.weight @ (terms * (hinges.residuals(x) > 0))
-        pairs.append(self.cones.excess(slack, scales))
+        if len(slack):
+            excess = self.cones.excess(slack)
+            pairs.append((excess, np.maximum.reduceat(scales, self.cones.starts())))
+            if excess[self.cones.zero + self.cones.nonneg :].any():
+                # A cone's large entries can hide a small one. Its tangent is a constraint with its own terms.
+                z = self.cones.normals(slack)
+                beyond_rounding = -(z @ slack) - ROUNDING * (abs(z) @ scales)
+                pairs.append((beyond_rounding, np.abs(z @ self.h) + abs(z @ self.G) @ sizes))
         excess, scale = map(np.concatenate, zip(*pairs, strict=True))
         violated = ~(excess <= 0)
         return float((excess[violated] / scale[violated]).max(initial=0))

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Matrix
+from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.active_set import places_of, solve_on_face
 from cvx_sa.ipm.auxiliary import constraints_only, rays_only
+from cvx_sa.ipm.far import FAR, follow_far
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import require_memory
 from cvx_sa.ipm.kkt.dense import DenseKKT
@@ -18,7 +19,6 @@ from cvx_sa.ipm.program import Program, Solution, Status
 
 GUESSING_ROUNDS = 20
 POLISHING_ROUNDS = 4
-FAR = 1e4  # an x this many times the guess at its size shows that the guess was bad
 
 
 def solve(
@@ -98,21 +98,23 @@ def _guess(program: Program, tol: float, gap: float | None, warm: Solution | Non
 def _follow(
     program: Program, sparse: bool, tol: float, gap: float | None, watch: Watch | None
 ) -> tuple[Path, Solution]:
-    def attempt(trust_b: bool) -> tuple[Path, Solution]:
-        form = Form(program, sparse, trust_b)
+    def attempt(program: Program, trust_b: bool = True, units: Array | None = None) -> tuple[Path, Solution]:
+        form = Form(program, sparse, trust_b, units)
         path = Path(form, SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
         return path, path.follow(watch)
 
-    path, found = attempt(True)
+    path, found = attempt(program)
     if (
         found.status in (Status.INACCURATE, Status.FAILED)
         and path.point.x_size > FAR
         and path.form.P is not None
     ):
         # Tiny right-hand sides may have hidden the curvature, and it may be what sets the size of x.
-        second = attempt(False)
+        second = attempt(program, trust_b=False)
         if second[1].status is Status.OPTIMAL:
             return second
+    if program.origin is None:
+        return follow_far((path, found), attempt)
     return path, found
 
 

@@ -67,7 +67,7 @@ def project(program: Program, v: Array, metric: Array | float = 1.0) -> Array:
     """The nearest point that satisfies the constraints, in a diagonal metric."""
     clipped = np.clip(v, program.lower, program.upper)
     slack = program.h - program.G @ clipped
-    if not len(slack) or np.all(program.cones.excess(slack, slack)[0] <= 0):
+    if not len(slack) or np.all(program.cones.excess(slack) <= 0):
         return clipped
     weights = np.full(len(v), metric / np.max(metric))
     return solve(with_objective(program, weights, -weights * v), TOL).x

@@ -143,6 +143,13 @@ class Exponential(Nonsymmetric):
             lower_x = np.where((y > 0) & (z > 0), x - y * np.log(z / y), np.inf)
         return np.maximum(np.minimum(to_face, np.minimum(raise_z, lower_x)), 0)
 
+    def normal(self, s: Array) -> Array:
+        x, y, z = s.reshape(-1, 3).T
+        with np.errstate(all="ignore"):
+            ratio = np.nan_to_num(np.where(z > 0, np.log(z / y), x / y)).clip(-300, 300)
+        tangent = np.column_stack([-np.ones(len(x)), ratio - 1, np.exp(-ratio)])
+        return np.where(y[:, None] < 0, [0.0, 1, 0], tangent).ravel()
+
     def inside(self, s: Array, z: Array) -> Array:
         (a, b, c), (u, v, w) = s.T, z.T
         return (b > 0) & (u < 0) & (b * np.log(c / b) > a) & (v - u > u * np.log(-w / u))
@@ -176,7 +183,7 @@ class Power(Nonsymmetric):
         return np.exp(dot(self.exponents, np.log(pairs)))
 
     def excess(self, s: Array) -> Array:
-        return power_excess(s.reshape(-1, 3), self.exponents)
+        return Means(self.exponents).excess(s)
 
     def inside(self, s: Array, z: Array) -> Array:
         primal = self._mean(s[:, :2]) > np.abs(s[:, 2:])
@@ -202,15 +209,29 @@ class Power(Nonsymmetric):
         return np.hstack([(alpha / y + 1 + alpha) / s[:, :2], -np.sign(last) * np.exp(margin) / (y * mean)])
 
 
-def power_excess(s: Array, exponents: Array) -> Array:
-    """A bound on each row's distance to its power cone, in any dimension."""
-    bases, last = np.maximum(s[:, :-1], 0), np.abs(s[:, -1])
-    with np.errstate(all="ignore"):
-        # Shrink the last entry, or else raise one base.
-        powers = bases**exponents
-        shrink = last - powers.prod(axis=1)
-        positive = np.where(powers > 0, powers, 1)
-        alone = (powers == 0).sum(axis=1, keepdims=True) == (powers == 0)
-        others = positive.prod(axis=1, keepdims=True) / positive * alone
-        lift = np.fmin.reduce((last[:, None] / others) ** (1 / exponents) - bases, axis=1)
-    return np.maximum(np.fmin(shrink, lift), 0) + (bases - s[:, :-1]).sum(axis=1)
+class Means:
+    """Power cones Π u^α >= |w| in any one dimension, with a row of exponents each. They are only measured."""
+
+    def __init__(self, exponents: Array) -> None:
+        self.exponents = exponents
+
+    def excess(self, s: Array) -> Array:
+        s, exponents = s.reshape(len(self.exponents), -1), self.exponents
+        bases, last = np.maximum(s[:, :-1], 0), np.abs(s[:, -1])
+        with np.errstate(all="ignore"):
+            # Shrink the last entry, or else raise one base.
+            powers = bases**exponents
+            shrink = last - powers.prod(axis=1)
+            positive = np.where(powers > 0, powers, 1)
+            alone = (powers == 0).sum(axis=1, keepdims=True) == (powers == 0)
+            others = positive.prod(axis=1, keepdims=True) / positive * alone
+            lift = np.fmin.reduce((last[:, None] / others) ** (1 / exponents) - bases, axis=1)
+        return np.maximum(np.fmin(shrink, lift), 0) + (bases - s[:, :-1]).sum(axis=1)
+
+    def normal(self, s: Array) -> Array:
+        """The gradient of Π u^α − |w|, or else a normal of the faces that u is not inside."""
+        s, exponents = s.reshape(len(self.exponents), -1), self.exponents
+        bases, outside = s[:, :-1], (s[:, :-1] <= 0).any(axis=1, keepdims=True)
+        with np.errstate(all="ignore"):
+            slopes = exponents * (bases**exponents).prod(axis=1, keepdims=True) / bases
+        return np.hstack([np.where(outside, bases < 0, slopes), -np.sign(s[:, -1:]) * ~outside]).ravel()

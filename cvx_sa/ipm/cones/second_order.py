@@ -35,6 +35,10 @@ class SecondOrder(Cone):
     def excess(self, s: Array) -> Array:
         return np.maximum(self._tail_norm(s) - s[self.heads], 0)
 
+    def normal(self, s: Array) -> Array:
+        length = self._tail_norm(s)
+        return self.unit - s * self.tail / self._each(np.where(length > 0, length, 1))
+
     def update(self, s: Array, z: Array) -> None:
         s_radius, z_radius = self._radius(s), self._radius(z)
         s_unit, z_unit = s / self._each(s_radius), z / self._each(z_radius)

@@ -30,6 +30,10 @@ class Semidefinite(Cone):
     def excess(self, s: Array) -> Array:
         return np.maximum(-np.linalg.eigvalsh(self._matrices(s))[:, 0], 0)
 
+    def normal(self, s: Array) -> Array:
+        lowest = np.linalg.eigh(self._matrices(s))[1][..., :1]
+        return self._vector(lowest @ lowest.mT)
+
     def update(self, s: Array, z: Array) -> None:
         s_root, z_root = np.linalg.cholesky(self._matrices(s)), np.linalg.cholesky(self._matrices(z))
         U, self.spectrum, Vt = np.linalg.svd(z_root.mT @ s_root)

@@ -1,0 +1,124 @@
+"""Solutions far from the data's scale, cones with entries of many sizes, and rows on a domain's edge."""
+
+from dataclasses import replace
+
+import cvxpy as cp
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from programs import program
+
+from cvx_sa import SA_IPM
+from cvx_sa.ipm.program import Cones
+
+x, y, chain, S = cp.Variable(), cp.Variable(), cp.Variable(20), cp.Variable((2, 2), PSD=True)
+
+FAR = {
+    "chain": (cp.Minimize(chain[-1]), [chain[0] >= 1, chain[1:] >= 10 * chain[:-1]], 1e19),
+    "chain of limits": (cp.Maximize(chain[-1]), [chain[0] <= 1, chain[1:] <= 10 * chain[:-1]], 1e19),
+    "chain of equations": (
+        cp.Minimize(cp.sum_squares(chain)),
+        [chain[0] == 1, chain[1:] == 10 * chain[:-1]],
+        1e40 / 99,
+    ),
+    "exp": (cp.Minimize(cp.exp(x)), [x >= 100], np.exp(100)),
+    "log": (cp.Minimize(x), [cp.log(x) >= 40], np.exp(40)),
+    "entropy": (cp.Maximize(x), [cp.entr(x) + 30 * x >= 0], np.exp(30)),
+    "square": (cp.Minimize(y), [cp.square(x) <= y, x >= 1e8], 1e16),
+    "root": (cp.Maximize(1e8 * cp.sqrt(x) - x), [], 2.5e15),
+    "reciprocal": (cp.Minimize(x), [cp.inv_pos(x) <= 1e-9], 1e9),
+    "power": (cp.Minimize(cp.power(x, 5, approx=False)), [x >= 1e5], 1e25),
+    "matrix": (cp.Minimize(S[0, 0]), [S[0, 1] == 1, S[1, 1] <= 1e-13], 1e13),
+    "thin wedge": (cp.Minimize(x), [y >= x + 1, y <= (1 + 2.0**-35) * x], 2.0**35),
+    "beside a near unknown": (cp.Maximize(y), [cp.inv_pos(x) <= 1e-12, y <= 5], 5),
+}
+
+
+@pytest.mark.parametrize("name", FAR)
+def test_a_far_solution_is_found(name):
+    objective, constraints, value = FAR[name]
+    problem = cp.Problem(objective, constraints)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(value, rel=1e-6)
+    assert problem.status == cp.OPTIMAL
+
+
+def test_a_far_solution_has_its_duals():
+    floor = cp.log(x) >= 40
+    cp.Problem(cp.Minimize(x), [floor]).solve(solver=SA_IPM)
+    assert floor.dual_value == pytest.approx(np.exp(40), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "constraints",
+    [
+        [cp.inv_pos(x) <= y, y <= 0],
+        [cp.norm(cp.hstack([x, 1])) <= x - 1e-3],
+        [x - y >= 1e-6, x - y <= 0, y >= 1],
+        [cp.log(x) >= 40, x <= 1e16],
+    ],
+)
+def test_what_only_seems_feasible_from_afar_is_infeasible(constraints):
+    assert cp.Problem(cp.Minimize(x), constraints).solve(solver=SA_IPM) == np.inf
+
+
+BIG = 1e12
+
+
+@pytest.mark.parametrize("store", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize(
+    ("cones", "slopes", "h"),
+    [
+        (Cones(soc=(3,)), [0, 0, 2 * BIG**0.5], [BIG + 1, BIG - 1, 0]),
+        (Cones(exp=1), [1, 0, 0], [np.log(BIG) - 1, 1, BIG]),
+        (Cones(power=((0.5, 0.5),)), [0, 0, BIG**0.5], [BIG, 1, 0]),
+        (Cones(psd=(2,)), [0, (2 * BIG) ** 0.5, 0], [BIG, 0, 1]),
+    ],
+)
+def test_a_large_entry_hides_no_violation_of_its_cone(cones, slopes, h, store):
+    """Each cone says x <= 1."""
+    p = program(1, G=-np.c_[slopes], h=h, cones=cones)
+    p = replace(p, G=store(p.G))
+    assert p.violation(np.array([0.99])) == 0
+    assert p.violation(np.array([1.0])) < 1e-12
+    assert 0.03 < p.violation(np.array([1.2])) < 0.2
+
+
+def table(rows=200):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, 3))
+    return X, X @ [3, 4, 5] + rng.normal(size=rows), cp.Variable(3)
+
+
+@pytest.mark.parametrize("loss", [cp.square, cp.abs])
+@pytest.mark.parametrize(
+    "at_most_one",
+    [
+        lambda t: cp.bmat([[BIG, BIG**0.5 * t], [BIG**0.5 * t, 1]]) >> 0,
+        lambda t: cp.inv_pos(1e9 * (2 - t)) <= 1e-9,
+    ],
+    ids=["matrix", "reciprocal"],
+)
+def test_a_fit_keeps_to_a_lopsided_cone(at_most_one, loss):
+    X, b, w = table()
+    fit = cp.Minimize(cp.mean(loss(X @ w - b)))
+    expected = cp.Problem(fit, [w[0] <= 1]).solve(solver=cp.CLARABEL)
+    assert cp.Problem(fit, [at_most_one(w[0])]).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["log", "sqrt", "power"])
+def test_cvxpy_can_evaluate_a_solution_on_the_edge_of_a_domain(name, seed):
+    rng, w = np.random.default_rng(seed), cp.Variable(6)
+    z, weights = 1 + rng.normal(size=(300, 6)) @ w, np.arange(300) % 3 == 0
+    losses = {
+        "log": -weights.astype(float) @ cp.log(z),
+        "sqrt": -(weights * 1.0) @ cp.sqrt(z),
+        "power": cp.sum(z**1.5),
+    }
+    problem = cp.Problem(cp.Minimize(losses[name] + 100 * cp.sum(w)))
+    value = problem.solve(solver=SA_IPM)
+    assert 0 < z.value.min() < 1e-8
+    assert problem.objective.value == pytest.approx(value, rel=1e-10)
+    with np.errstate(invalid="ignore"):
+        problem.solve(solver=cp.CLARABEL)
+    assert value == pytest.approx(problem.solution.opt_val, rel=1e-6)
