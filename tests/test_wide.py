@@ -12,7 +12,7 @@ from benchmarks.families import make
 from benchmarks.random_models import RandomModel, Recipe, judge
 from cvx_sa import SA_IPM
 from cvx_sa.algorithms import wide
-from cvx_sa.algorithms.wide import hessian, table
+from cvx_sa.algorithms.wide import factor, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 
@@ -97,7 +97,7 @@ def test_agrees_with_clarabel(always_wide, name, shape):
 
 @pytest.mark.parametrize("name", ["lasso", "SVM", "linear constraints"])
 def test_needs_no_factorisation(always_wide, monkeypatch, name):
-    monkeypatch.setattr(hessian, "LARGEST_FACTOR", 0)
+    monkeypatch.setattr(factor, "LARGEST_FACTOR", 0)
     problem, _ = build(name, *sample(210, 260, sparse=True))
     assert problem.solve(solver=SA_IPM) == pytest.approx(exact(problem), rel=2e-8)
 

@@ -1,6 +1,7 @@
 """The linear map from the unknowns to a term's scores, which is never assembled to be applied."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,13 +37,15 @@ class Strip:
         return replace(self, table=table, coefficients=coefficients)
 
     def on_rows(self, rows: Array, pool: Workers) -> "Strip":
-        scale = self.scale if np.ndim(self.scale) == 0 else self.scale[..., rows]
-        return replace(self, table=self.table.rows(rows, pool), scale=scale)
+        return replace(self, table=self.table.rows(rows, pool), scale=self.scale_at(rows))
+
+    def scale_at(self, rows: Array | slice) -> Any:
+        return self.scale if np.ndim(self.scale) == 0 else self.scale[..., rows]
 
 
 @dataclass(frozen=True)
 class Design:
-    """Scores have the shape (scores, rows), also when there is one a row."""
+    """Scores have the shape (scores, rows), also when there is one a row. The largest strip is first."""
 
     strips: tuple[Strip, ...]
     shape: tuple[int, int]
@@ -55,12 +58,46 @@ class Design:
 
     @property
     def is_sparse(self) -> bool:
-        return not self.strips or max(self.strips, key=lambda strip: strip.table.entries).table.is_sparse
+        return not self.strips or self.strips[0].table.is_sparse
 
     @property
     def signs(self) -> Array:
-        """For one score a row, the signs that the largest table's rows are multiplied by."""
-        return np.sign(max(self.strips, key=lambda strip: strip.table.entries).scale) * np.ones(self.shape)
+        """The signs that the largest table's rows are multiplied by."""
+        signs = np.ones(self.shape)
+        signs[self._places(self.strips[0])] = np.sign(self.strips[0].scale)
+        return signs
+
+    @functools.cached_property
+    def places(self) -> tuple[Array, Array, Array]:
+        """For each unknown that is a multiple of one coefficient, its score, its column and the multiple.
+
+        Columns are counted through all strips. The other unknowns have the score and column −1.
+        """
+        score, column, value = np.full(self.size, -1), np.full(self.size, -1), np.zeros(self.size)
+        single, start = sum(np.diff(strip.coefficients.indptr) for strip in self.strips) == 1, 0
+        for strip in self.strips:
+            entries, width = strip.coefficients.tocoo(), strip.table.shape[1]
+            plain = single[entries.col] & (np.bincount(entries.row)[entries.row] == 1)
+            own, (line, place) = entries.col[plain], np.divmod(entries.row[plain], width)
+            score[own], column[own], value[own] = (
+                np.take(strip.scores, line),
+                start + place,
+                entries.data[plain],
+            )
+            start += width
+        return score, column, value
+
+    @property
+    def grid(self) -> Array | None:
+        """The unknowns by score and column, if the scores differ in nothing but their own unknowns."""
+        score, column, value = self.places
+        columns, place = np.unique(column, return_inverse=True)
+        shape = self.shape[0], len(columns)
+        if columns[0] < 0 or np.prod(shape) != self.size or any(np.ndim(s.scale) == 2 for s in self.strips):
+            return None
+        grid = np.empty(shape, dtype=np.intp)
+        grid[score, place] = np.arange(self.size)
+        return None if np.ptp(value[grid], axis=0).any() else grid
 
     def times(self, x: Array, squared: bool = False) -> Array:
         """`squared` squares each entry, if no two entries of a row share an unknown."""
@@ -80,6 +117,21 @@ class Design:
                 @ strip.table.adjoint(scale * slopes[self._places(strip)], self.pool, squared).ravel()
             )
         return total
+
+    def there_and_back(self, x: Array, turn: Callable[[Array, slice], Array]) -> Array:
+        """adjoint(turn(times(x), rows)), for a `turn` that treats each row by itself."""
+        main, others = self.strips[0], replace(self, strips=self.strips[1:])
+        z, places = others.times(x), self._places(main)
+
+        def turn_main(moves: Array, rows: slice) -> Array:
+            scale = main.scale_at(rows)
+            z[places, rows] += scale * moves
+            z[:, rows] = turn(z[:, rows], rows)
+            return scale * z[places, rows]
+
+        vectors = (main.coefficients @ x).reshape(len(main.scores), -1)
+        pulls = main.table.there_and_back(vectors, turn_main, self.pool)
+        return main.coefficients.T @ pulls.ravel() + others.adjoint(z)
 
     def on_unknowns(self, unknowns: Array) -> "Design":
         if len(unknowns) == self.size:
@@ -107,7 +159,8 @@ class Design:
         places, values = np.zeros(self.size, dtype=np.intp), np.zeros(self.size)
         used = np.diff(coefficients.indptr) == 1
         places[used], values[used] = coefficients.indices, coefficients.data
-        return whole[:, places] * values
+        picked = whole.take(places, axis=1) if whole.flags.c_contiguous else whole[:, places]
+        return np.multiply(picked, values, out=picked)
 
     def _places(self, strip: Strip) -> Any:
         return slice(None) if strip.scores == tuple(range(self.shape[0])) else list(strip.scores)

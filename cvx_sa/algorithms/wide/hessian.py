@@ -1,32 +1,38 @@
-"""The Newton matrix on a working set: its products, its preconditioners and conjugate gradients."""
+"""The Newton matrix on a working set: its products, and conjugate gradients."""
 
-import functools
-import operator
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
-import scipy.linalg
-import scipy.sparse as sp
 
 from cvx_sa.algorithms.wide.design import Design
+from cvx_sa.algorithms.wide.factor import Factor, factor_price
 from cvx_sa.algorithms.wide.objective import Objective, Point
-from cvx_sa.arrays import Array, Matrix, dense, scale_rows
+from cvx_sa.algorithms.wide.outline import Operator, Outline
+from cvx_sa.algorithms.wide.sums import Bend
+from cvx_sa.arrays import Array
 
-LARGEST_FACTOR = 4000  # the order of a dense matrix that may be formed
-LARGEST_ROOT = 2**28  # entries
 MOST_PRODUCTS = 500  # for one linear system
 JITTER = 1e-11  # of the diagonal, so that a singular matrix has a factor
-# Costs, in multiplications inside a dense matrix product.
-STREAMED, SCATTERED, CALL = 25, 150, 2e6
+FEW_PRODUCTS = 5  # that a system needs even with a recent factor
 
-Operator = Callable[[Array], Array]
+
+@dataclass
+class Preconditioners:
+    """What earlier Newton matrices leave for later ones, each with the rows' curvatures at the time."""
+
+    outline: Outline | None = None
+    outlined: list[Array] = field(default_factory=list)
+    factor: Factor | None = None
+    factored: list[Array] = field(default_factory=list)
+    regret: float = 0.0  # products that a new factor would have saved
+    patience: float = 0.0  # products that are known to be too few with an outline
 
 
 class Hessian:
     """Σ bends + P + diag(extra).
 
-    The diagonal and the spikes precondition it for as many products as a Cholesky factor would cost, and
-    then the factor does. `patience` is how many products are known to be too few without it.
+    An outline or an old factor preconditions it, until that has cost as much as a new factor would.
     """
 
     def __init__(
@@ -37,139 +43,91 @@ class Hessian:
         designs: list[Design],
         damping: float,
         spend: Callable[[], bool],
-        patience: float,
+        kept: Preconditioners,
     ):
-        triples = zip(objective.sums, point.scores, designs, strict=True)
-        bends = [each.curvature(z).on(design) for each, z, design in triples if design.entries]
-        self.bends = [bend for bend in bends if bend.design.entries]
+        whole = [each.curvature(z) for each, z in zip(objective.sums, point.scores, strict=True)]
+        self.bends = _restricted(whole, designs)
         self.P, self.extra = objective.P[unknowns][:, unknowns], damping * objective.metric[unknowns]
-        self.patience, self._pool, self._spend = patience, objective.pool, spend
-        self._data_diagonal = (
-            sum(b.design.adjoint(b.diagonal, squared=True) for b in self.bends) + self.P.diagonal()
-        )
-        self._rows = sum(bend.weights.size for bend in self.bends)
-
-    @property
-    def diagonal(self) -> Array:
-        return self._data_diagonal + self.extra
+        self._objective, self._unknowns, self._spend, self._kept = objective, unknowns, spend, kept
+        self._curvatures = [bend.diagonal for bend in whole]
+        self._whole = max((bend.design for bend in whole), key=lambda design: design.entries)
+        if kept.outline is None or not kept.outline.covers(unknowns) or self._changed(kept.outlined, 2):
+            kept.outline, kept.outlined = self._new_outline(whole, designs), self._curvatures
+        self._outline = kept.outline
+        self.diagonal = self._outline.diagonal(unknowns) + self.P.diagonal() + self.extra
 
     def times(self, direction: Array) -> Array:
         return sum(bend.times(direction) for bend in self.bends) + self.P @ direction + self.extra * direction
 
     def solve(self, right: Array, free: Array, target: float) -> Array:
         """Moves the free unknowns until the residual's square, scaled by the diagonal, is below target."""
-        inverse = free / self.diagonal
-        solution, residual = np.zeros_like(right), right * free
-        price = self._factor_price()
-        if price > 2 * self.patience:
-            most = int(min(price, MOST_PRODUCTS))
-            if (
-                self._descend(solution, residual, self._spiked_diagonal(free), inverse, target, most)
-                or price > most + 1
-            ):
+        solution, residual, kept = np.zeros_like(right), right * free, self._kept
+        unknowns, extra = self._unknowns[free], (self.extra + JITTER * self.diagonal)[free]
+        price = factor_price(self.bends)
+
+        def descend(precondition: Operator, most: float) -> tuple[int, bool]:
+            return self._descend(solution, residual, precondition, free, target, int(most))
+
+        if not free.any():
+            return solution
+        # At a kink, each row that has changed costs a product.
+        is_recent = kept.factor is not None and kept.factor.covers(unknowns)
+        is_recent = is_recent and (not self._objective.kinked or self._changed(kept.factored, 4) < price / 2)
+        if kept.regret < price and (is_recent or price > 2 * kept.patience):
+            if kept.factor is not None and is_recent:
+                precondition = kept.factor.inverse(unknowns, extra)
+            else:
+                precondition = self._outline.inverse(
+                    unknowns, (self.P.diagonal() + self.extra)[free], self._whole
+                )
+            products, is_done = descend(precondition, min(price - kept.regret + FEW_PRODUCTS, MOST_PRODUCTS))
+            kept.regret += max(products - FEW_PRODUCTS, 0)
+            if is_done or kept.regret + 1 < price:
                 return solution
-            self.patience = price
+            kept.patience = kept.patience if is_recent else products
         if self._spend():
-            self._descend(solution, residual, self._factor(free), inverse, target, 50)
+            kept.factor = Factor(self.bends, self.P, self._unknowns, self._objective.pool)
+            kept.factored, kept.regret = self._curvatures, 0.0
+            descend(kept.factor.inverse(unknowns, extra), 50)
         return solution
 
     def _descend(
-        self,
-        solution: Array,
-        residual: Array,
-        precondition: Operator,
-        inverse: Array,
-        target: float,
-        most: int,
-    ) -> bool:
-        """Conjugate gradients, in place. False if `most` products were too few."""
-        direction, last = np.zeros_like(solution), 1.0
-        for _ in range(most):
+        self, solution: Array, residual: Array, precondition: Operator, free: Array, target: float, most: int
+    ) -> tuple[int, bool]:
+        """Conjugate gradients, in place. The count of products, and whether more would be of no use."""
+        direction, last, inverse = np.zeros_like(solution), 1.0, free / self.diagonal
+        for products in range(most):
             if residual @ (inverse * residual) <= target or not self._spend():
-                return True
-            preconditioned = precondition(residual)
-            energy = float(residual @ preconditioned)
-            direction = preconditioned + energy / last * direction
+                return products, True
+            preconditioned = precondition(residual[free])
+            energy = float(residual[free] @ preconditioned)
+            direction[free] = preconditioned + energy / last * direction[free]
             product = self.times(direction)
             curvature = direction @ product
             if not (energy > 0 and curvature > 0):  # only rounding is left
-                return True
+                return products, True
             solution += energy / curvature * direction
             residual -= energy / curvature * product
             last = energy
-        return False
+        return most, False
 
-    def _spiked_diagonal(self, free: Array) -> Operator:
-        """The inverse of the spikes plus the rest of the diagonal, by Woodbury's identity."""
-        spikes, diagonal = self._spikes, self.diagonal
-        inverse = free / np.maximum(diagonal - np.sum(spikes**2, axis=0), self.extra + 1e-8 * diagonal)
-        scaled = spikes * inverse
-        inner = np.linalg.solve(np.eye(len(spikes)) + scaled @ spikes.T, scaled)
-        return lambda residual: inverse * residual - (scaled @ residual) @ inner
+    def _changed(self, old: list[Array], ratio: float) -> int:
+        """The count of rows whose curvature has moved by more than this ratio."""
+        pairs = zip(old, self._curvatures, strict=True)
+        return sum(int(np.count_nonzero((a > ratio * b) | (b > ratio * a))) for a, b in pairs)
 
-    @functools.cached_property
-    def _spikes(self) -> Array:
-        return np.reshape([spike for bend in self.bends for spike in bend.spikes()], (-1, len(self.extra)))
-
-    def _factor_price(self) -> float:
-        """In products."""
-        size, order = len(self.extra), min(len(self.extra), self._rows)
-        entries = sum(bend.design.entries for bend in self.bends)
-        if order > LARGEST_FACTOR or not self.bends:
-            return np.inf
-        longer = max(size, self._rows)
-        stored = (
-            sum(b.design.entries * len(b.weights) for b in self.bends)
-            if self._is_sparse
-            else size * self._rows
-        )
-        square = SCATTERED * stored**2 / longer if self._is_sparse else longer * order**2 / 2
-        price = (square + order**3 / 3 + 2 * SCATTERED * stored) / (2 * STREAMED * entries + CALL)
-        return price if stored <= LARGEST_ROOT else np.inf
-
-    def _factor(self, free: Array) -> Operator:
-        """The inverse of RᵀR + diag(extra) on the free unknowns, through the shorter side of the root R."""
-        extra = (self.extra + JITTER * self.diagonal)[free]
-        if len(free) <= self._rows:
-            solve = _cholesky(self._gram[np.ix_(free, free)], extra)
-        else:
-            root, extra = self._root[:, free], extra + self.P.diagonal()[free]
-            outer = self._square(scale_rows(root.T, extra**-0.5))
-            inner = _cholesky(outer, 1 + 1e-14 * outer.diagonal())
-
-            def solve(right: Array) -> Array:
-                return (right - root.T @ inner(root @ (right / extra))) / extra
-
-        def precondition(residual: Array) -> Array:
-            answer = np.zeros_like(residual)
-            answer[free] = solve(residual[free])
-            return answer
-
-        return precondition
-
-    @property
-    def _is_sparse(self) -> bool:
-        return max(self.bends, key=lambda bend: bend.design.entries).design.is_sparse
-
-    @functools.cached_property
-    def _root(self) -> Matrix:
-        pieces = [bend.design.matrix(factors) for bend in self.bends for factors in bend.roots()]
-        if self._is_sparse:
-            return sp.vstack(list(map(sp.csr_array, pieces)), format="csr")
-        return pieces[0] if len(pieces) == 1 else np.vstack(list(map(dense, pieces)))
-
-    @functools.cached_property
-    def _gram(self) -> Array:
-        return self._square(self._root) + dense(self.P)
-
-    def _square(self, tall: Matrix) -> Array:
-        count, width = tall.shape
-        length = max(-(-count // 4), width, 1)
-        slabs = [tall[start : start + length] for start in range(0, max(count, 1), length)]
-        return functools.reduce(operator.iadd, self._pool.map(lambda slab: dense(slab.T @ slab), slabs))
+    def _new_outline(self, whole: list[Bend], designs: list[Design]) -> Outline:
+        """Of all unknowns, where that reads no more data, since it then serves later working sets too."""
+        small, bends, unknowns = self._objective.small, self.bends, self._unknowns
+        is_free = all(a.design.entries == b.entries for a, b in zip(whole, designs, strict=True))
+        if is_free and small.size > len(unknowns) > small.size / 10 and not self._objective.kinked:
+            bends, unknowns = _restricted(whole, [bend.design for bend in whole]), np.arange(small.size)
+        is_bounded = np.isfinite(small.lower[unknowns]) | np.isfinite(small.upper[unknowns])
+        return Outline(bends, unknowns, may_turn=not (is_bounded.any() or small.l1[unknowns].any()))
 
 
-def _cholesky(matrix: Array, diagonal: Array) -> Operator:
-    matrix[np.diag_indices_from(matrix)] += diagonal
-    factor = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
-    return functools.partial(scipy.linalg.cho_solve, factor, check_finite=False)
+def _restricted(whole: list[Bend], designs: list[Design]) -> list[Bend]:
+    """The bends that are left on these designs, the largest sum's first."""
+    pairs = sorted(zip(whole, designs, strict=True), key=lambda pair: -pair[0].design.entries)
+    bends = (bend.on(design) for bend, design in pairs if design.entries)
+    return [bend for bend in bends if bend.design.entries]

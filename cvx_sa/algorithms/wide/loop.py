@@ -84,9 +84,10 @@ def measure(objective: Objective, point: Point) -> Measured:
     return Measured(point, gradient, residual, descent, slack + repair, violation, objective.scale(point))
 
 
-def minimise(objective: Objective, point: Point, tol: float, budget: Budget) -> tuple[Measured, Measured]:
+def minimise(newton: Newton, point: Point, tol: float, budget: Budget) -> tuple[Measured, Measured]:
     """The best point, and the last."""
-    newton, now = Newton(objective, budget.spend), measure(objective, point)
+    objective = newton.objective
+    now = measure(objective, point)
     best, progress = now, Progress()
     while now.error > tol and not progress.has_stalled(now) and budget.spend():
         if _settled(objective, now, tol):
@@ -95,9 +96,11 @@ def minimise(objective: Objective, point: Point, tol: float, budget: Budget) -> 
             objective.stiffen(now.point)
             now = measure(objective, objective.at(now.point.x, now.point.scores))
             progress.new_round()
-        now = measure(objective, newton.step(now.point, now.residual, _forcing(objective, now, tol)))
-        if now.error <= tol:  # until now the scores were only updated, not computed
-            now = measure(objective, objective.at(now.point.x))
+        forcing = _forcing(objective, now, tol)
+        point = newton.step(now.point, now.residual, forcing)
+        # A step only updates the scores. They are computed anew wherever the solve may end.
+        if forcing * now.error <= tol or (now := measure(objective, point)).error <= tol:
+            now = measure(objective, objective.at(point.x))
         budget.monitor.record(now.point.value, now.gap, now.violation, newton.damping, budget.rows)
         best = better(now, best, tol)
         if objective.has_fled(now.point):

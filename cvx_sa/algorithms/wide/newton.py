@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cvx_sa.algorithms.wide.hessian import Hessian
+from cvx_sa.algorithms.wide.hessian import Hessian, Preconditioners
 from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.arrays import Array
 
@@ -17,9 +17,9 @@ ROUNDING = 1e-14
 class Newton:
     """`spend()` is asked before each pass over the rows, and says whether the budgets allow it."""
 
-    def __init__(self, objective: Objective, spend: Callable[[], bool]):
+    def __init__(self, objective: Objective, spend: Callable[[], bool], kept: Preconditioners):
         self.objective, self.damping = objective, FIRST_DAMPING
-        self._spend, self._patience = spend, 0.0
+        self._spend, self._kept = spend, kept
 
     def step(self, point: Point, residual: Array, forcing: float) -> Point:
         """Aims to multiply the residual by `forcing`."""
@@ -34,9 +34,8 @@ class Newton:
         high = np.where(kinked & ~above, np.minimum(small.upper[working], kink), small.upper[working])
 
         designs = [each.design.on_unknowns(working) for each in objective.sums]
-        hessian = Hessian(objective, point, working, designs, self.damping, self._spend, self._patience)
+        hessian = Hessian(objective, point, working, designs, self.damping, self._spend, self._kept)
         move = _minimise_in_box(hessian, slope, low - x, high - x, forcing, self._spend)
-        self._patience = hessian.patience
         if not slope @ move < 0:
             self.damping = max(30 * self.damping, 1e-6)
             return point

@@ -163,6 +163,7 @@ class Objective:
         design = Design(tuple(strips), (term.scores, rows.count), self.small.size, self.pool)
         chunk = Chunk(replace(term, parts=()), batch)
         offset = np.zeros(design.shape) + chunk.offset + _shifted(design, term.shift)
+        design = replace(design, strips=tuple(sorted(strips, key=lambda strip: -strip.table.entries)))
         if isinstance(term.loss, SmoothLoss):
             return SmoothSum(design, offset, chunk)
         if isinstance(term.loss, Nonpositive):

@@ -8,7 +8,9 @@ from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.step.subproblem import nearest_feasible
 from cvx_sa.algorithms.stored.search import NO_MINIMISER
 from cvx_sa.algorithms.stored.stages import tables
+from cvx_sa.algorithms.wide.hessian import Preconditioners
 from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minimise
+from cvx_sa.algorithms.wide.newton import Newton
 from cvx_sa.algorithms.wide.objective import Objective, Point, Tables
 from cvx_sa.algorithms.wide.sums import KinkedSum
 from cvx_sa.algorithms.wide.verdicts import Probe, is_ray
@@ -40,7 +42,10 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
     guess = previous.x if previous and previous.status in (Status.OPTIMAL, Status.LIMIT) else model.start
     with workers(options.threads) as pool, np.errstate(all="ignore"):
         objective, budget = Objective(model, pool, memory.tables), Budget(monitor, rows)
-        found, last = minimise(objective, _start(objective, guess, memory), tol, budget)
+        kept = Preconditioners()
+        found, last = minimise(
+            Newton(objective, budget.spend, kept), _start(objective, guess, memory), tol, budget
+        )
         fled = objective.has_fled(last.point)
         if len(model.small.h) and (fled or last.violation > max(tol, 1e-12)):
             step = nearest_feasible(model.small, objective.origin.x if fled else last.point.x, 1e-10)
@@ -55,7 +60,7 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
         ):
             ray = last.point.x / np.abs(last.point.x).max()
             return _without_point(model, Status.UNBOUNDED, ray, _duals(objective, last), monitor.report)
-        status, message, gap = _status(objective, found, tol, budget.ended)
+        status, message, gap = _status(objective, found, tol, budget.ended, kept)
         report = replace(monitor.report, gap=gap, message=message)
         multipliers = {k: each.multipliers(found.point.scores[k]) for k, each in objective.kinked}
         terms = tuple(_term_result(objective, found.point, k) for k in range(len(model.terms)))
@@ -78,14 +83,16 @@ def _start(objective: Objective, guess: Array | None, memory: Memory) -> Point:
 
 
 def _status(
-    objective: Objective, found: Measured, tol: float, out_of_budget: bool
+    objective: Objective, found: Measured, tol: float, out_of_budget: bool, kept: Preconditioners
 ) -> tuple[Status, str, float]:
     """With its message, and the gap."""
     if out_of_budget and found.error > tol:
         return Status.LIMIT, "A budget or the callback ended the solve.", found.gap
     if found.violation > NEARLY:
         return Status.FAILED, "No point met the constraints on the rows. They may be infeasible.", np.inf
-    probe = Probe(objective, found.point, found.gradient)
+    probe = Probe(
+        objective, found.point, found.gradient, replace(kept, factor=None)
+    )  # its damping would hide things
     if probe.is_separated():
         return Status.INACCURATE, NO_MINIMISER, found.gap
     if found.error <= NEARLY and probe.fall() > max(found.gap, tol * found.scale):

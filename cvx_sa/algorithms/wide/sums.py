@@ -163,10 +163,12 @@ class Bend:
     def on(self, design: Design) -> "Bend":
         """With a design on fewer unknowns. The rows without curvature are dropped, if they are most."""
         curved = np.flatnonzero(self.diagonal.any(axis=0))
-        if 2 * len(curved) > design.shape[1]:
-            return replace(self, design=design)
-        vector = None if self.vector is None else self.vector[:, curved]
-        return Bend(design.on_rows(curved), self.weights[:, curved], vector, self.sign)
+        bend = replace(self, design=design)
+        return bend if 2 * len(curved) > design.shape[1] else bend.on_rows(curved)
+
+    def on_rows(self, rows: Array) -> "Bend":
+        vector = None if self.vector is None else self.vector[:, rows]
+        return Bend(self.design.on_rows(rows), self.weights[:, rows], vector, self.sign)
 
     def roots(self) -> Iterator[Array]:
         """Factors f, one for each score, with Σ f·fᵀ each row's Hessian."""
@@ -179,21 +181,35 @@ class Bend:
         for score, only in enumerate(np.eye(len(root))):
             yield root * only[:, None] + shrink * u[score] * self.vector
 
-    def spikes(self) -> list[Array]:
-        """Vectors s with Σ s·sᵀ below the Hessian: each of a few rows, or else the mean row.
+    def axes(self) -> Array:
+        """The eigenvectors of the rows' mean Hessian."""
+        assert self.vector is not None
+        return np.linalg.eigh(np.diag(self.weights.sum(axis=1)) + self.sign * self.vector @ self.vector.T)[1]
+
+    def turned(self, axes: Array) -> "Bend":
+        """In the scores along these axes, without what couples them."""
+        weights = axes.T**2 @ self.weights + self.sign * (axes.T @ self.vector) ** 2
+        return Bend(self.design, np.maximum(weights, 0.0))
+
+    def spikes(self) -> Array:
+        """Rows s with Σ s·sᵀ a part of the Hessian: each of a few rows, or else each score's mean row.
 
         Uncentred columns, such as counts, share one direction with far more curvature than any other.
         """
-        count = self.design.shape[1]
-        if self.vector is not None or not self.weights.any():
-            return []
-        if count <= FEW_ROWS:
-            return [self.design.adjoint(np.sqrt(self.weights) * row) for row in np.eye(count)]
-        return [self.design.adjoint(self.weights * self.design.signs) / np.sqrt(self.weights.sum())]
+        design, weights = self.design, self.diagonal
+        scores, count = design.shape
+        if scores == 1 and count <= FEW_ROWS:
+            return np.array([design.adjoint(np.sqrt(weights) * row) for row in np.eye(count)])
+        totals = weights.sum(axis=1, keepdims=True)
+        means = design.adjoint(weights * design.signs / np.sqrt(np.where(totals > 0, totals, 1.0)))
+        return means[None] if scores == 1 else means * (design.places[0] == np.arange(scores)[:, None])
 
     def times(self, direction: Array) -> Array:
-        moves = self.design.times(direction)
-        slopes = self.weights * moves
-        if self.vector is not None:
-            slopes += self.sign * self.vector * np.einsum("kn,kn->n", self.vector, moves)
-        return self.design.adjoint(slopes)
+        def slopes(moves: Array, rows: slice) -> Array:
+            own = self.weights[:, rows] * moves
+            if self.vector is None:
+                return own
+            vector = self.vector[:, rows]
+            return own + self.sign * np.einsum("kn,kn->n", vector, moves) * vector
+
+        return self.design.there_and_back(direction, slopes)

@@ -3,13 +3,13 @@
 import copy
 import functools
 import itertools
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from cvx_sa.algorithms.wide.correlations import MOST_COLUMNS, Correlations
 from cvx_sa.arrays import Array, Matrix
 from cvx_sa.rows.access import CsrReader
 from cvx_sa.rows.threads import Workers
@@ -32,6 +32,7 @@ class Table:
         self._ends = np.cumsum([0, *(block.shape[0] for block in blocks)])
         self.shape = (int(self._ends[-1]), blocks[0].shape[1])[:: -1 if by_column else 1]
         self._held: tuple[Array, Table] | None = None
+        self._correlations: tuple[Array, Correlations] | None = None
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Table":
@@ -51,11 +52,23 @@ class Table:
     def adjoint(self, vectors: Array, pool: Workers, squared: bool = False) -> Array:
         return (self._along if self.by_column else self._across)(vectors, pool, squared)
 
+    def there_and_back(self, vectors: Array, turn: Callable[[Array, slice], Array], pool: Workers) -> Array:
+        """adjoint(turn(times(vectors), rows)). A block of rows is used twice while it is in the cache."""
+        if self.by_column:
+            return self.adjoint(turn(self.times(vectors, pool), slice(None)), pool)
+        operand = np.ascontiguousarray(vectors.T)
+
+        def share(k: int) -> Array:
+            block = self._block(k, False)
+            return _product(block.T, turn(_product(block, operand).T, slice(*self._ends[k : k + 2])).T)
+
+        return pool.sum(share, range(len(self.blocks))).T
+
     def holding(self, columns: Array, pool: Workers) -> tuple[Array, "Table"]:
         """A table with these sorted columns and few others, and the columns that it has, in its order."""
         sizes = self._column_sizes
         wanted = sizes[columns].sum()
-        share = WORTH_A_PICK if self.is_sparse and not self.by_column else WORTH_A_COPY
+        share = WORTH_A_COPY if self.by_column and self.is_sparse else WORTH_A_PICK
         if wanted >= share * self.entries:
             return np.arange(self.shape[1]), self
         if self._held is not None and wanted >= share * self._held[1].entries:
@@ -69,6 +82,19 @@ class Table:
         self._held = columns, (self._lines if self.by_column else self._places)(columns, pool)
         return self._held
 
+    def correlations(self, columns: Array, pool: Workers) -> tuple[Array, Correlations]:
+        """Those of some sorted columns that include these, and which they are. They cost a few passes."""
+        count, width = self.shape
+        if self._correlations is None or not np.isin(columns, self._correlations[0]).all():
+            columns = np.arange(width) if width <= min(5 * len(columns), MOST_COLUMNS) else columns
+            size = min(count, int(np.clip(50 * count / len(columns), 500, 2000)))
+            sample = self.rows(np.arange(size) * count // size, pool).matrix()
+            self._correlations = (
+                columns,
+                Correlations(sample if len(columns) == width else sample[:, columns], pool),
+            )
+        return self._correlations
+
     def rows(self, rows: Array, pool: Workers) -> "Table":
         return (self._places if self.by_column else self._lines)(rows, pool)
 
@@ -81,15 +107,15 @@ class Table:
     def _along(self, vectors: Array, pool: Workers, squared: bool) -> Array:
         """Each line's inner product with each vector."""
         operand = np.ascontiguousarray(vectors.T)
-        return np.concatenate(self._each(lambda k: self._block(k, squared) @ operand, pool)).T
+        return np.concatenate(self._each(lambda k: _product(self._block(k, squared), operand), pool)).T
 
     def _across(self, vectors: Array, pool: Workers, squared: bool) -> Array:
         """The sum of the lines, weighted by each vector."""
 
         def share(k: int) -> Array:
-            return self._block(k, squared).T @ vectors[:, self._ends[k] : self._ends[k + 1]].T
+            return _product(self._block(k, squared).T, vectors[:, self._ends[k] : self._ends[k + 1]].T)
 
-        return functools.reduce(operator.iadd, pool.map(share, range(len(self.blocks)))).T
+        return pool.sum(share, range(len(self.blocks))).T
 
     def _block(self, k: int, squared: bool) -> Matrix:
         if self.is_sparse:
@@ -121,11 +147,16 @@ class Table:
         cuts = _cuts(np.array([block.size for block in blocks]), blocks[0].shape[1])
         if 3 * len(cuts) < len(blocks):
             stack = functools.partial(sp.vstack, format="csr") if self.is_sparse else np.vstack
-            blocks = list(pool.map(stack, [blocks[start:stop] for start, stop in cuts]))
+            blocks = pool.map(stack, [blocks[start:stop] for start, stop in cuts])
         return Table(blocks, self.by_column)
 
     def _each(self, function: Callable[[int], Any], pool: Workers) -> list[Any]:
-        return list(pool.map(function, range(len(self.blocks))))
+        return pool.map(function, range(len(self.blocks)))
+
+
+def _product(block: Matrix, operand: Array) -> Array:
+    """matmul keeps the interpreter's lock when its result is small, and dot copies what is not contiguous."""
+    return np.dot(block, operand) if isinstance(block, np.ndarray) and block.flags.forc else block @ operand
 
 
 def _squared(block: Matrix) -> Matrix:

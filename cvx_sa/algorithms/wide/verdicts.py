@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cvx_sa.algorithms.wide.hessian import Hessian
+from cvx_sa.algorithms.wide.hessian import Hessian, Preconditioners
 from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.algorithms.wide.sums import SmoothSum
 from cvx_sa.arrays import Array
@@ -14,14 +14,14 @@ FAR = 30  # Newton steps, each of which divides an exponential tail by e
 class Probe:
     """An undamped Newton step in the unknowns that no penalty or bound keeps near."""
 
-    def __init__(self, objective: Objective, point: Point, gradient: Array):
+    def __init__(self, objective: Objective, point: Point, gradient: Array, kept: Preconditioners):
         self.objective, self.point, small, x = objective, point, objective.small, point.x
         inside = (small.lower < x) & (x < small.upper)
         unbounded = np.isinf(np.where(x > 0, small.upper, small.lower)) & inside
         self.loose = loose = np.flatnonzero(unbounded & (small.l1 == 0) & (objective.ridge == 0))
         if len(loose):
             self.designs = [each.design.on_unknowns(loose) for each in objective.sums]
-            hessian = Hessian(objective, point, loose, self.designs, 1e-15, lambda: True, 0.0)
+            hessian = Hessian(objective, point, loose, self.designs, 1e-15, lambda: True, kept)
             target = 1e-6 * gradient[loose] ** 2 @ (1 / hessian.diagonal)
             self.step = hessian.solve(-gradient[loose], np.ones(len(loose), dtype=bool), target)
 

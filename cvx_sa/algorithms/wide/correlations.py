@@ -1,0 +1,91 @@
+"""How the columns of a dense table lean on each other, from a sample of its rows."""
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.arrays import Array
+from cvx_sa.rows.threads import Workers
+
+NEIGHBOURS, CANDIDATES = 4, 8  # the spare ones stand in for those outside the working set
+SIGNIFICANT = 4.5  # standard errors
+FACTORS = 24
+MOST_COLUMNS = 8000
+SLAB = 256
+
+
+class Correlations:
+    """Of the sample's columns, without the few factors that are common to many of them.
+
+    Conjugate gradients spend about one product on each such factor, but no few neighbours explain it.
+    """
+
+    def __init__(self, sample: Array, pool: Workers):
+        Z = _without_factors(_standardised(sample))
+        count, width = len(Z), Z.shape[1]
+        variances = np.einsum("ij,ij->j", Z, Z)
+        # A column's correlations are shrunk by their error, which is large if it rests on few rows.
+        self._diagonal = np.where(
+            variances > 0, variances + np.einsum("ij,ij,ij,ij->j", Z, Z, Z, Z) / variances + 1e-4, 1.0
+        )
+        self._lower = np.zeros((width, width), np.float32)
+        self._candidates = np.full((width, CANDIDATES), -1)
+        scales = np.float32(count**0.25) / np.sqrt(self._diagonal, dtype=np.float32)
+
+        def fill(start: int) -> None:
+            stop = min(start + SLAB, width)
+            slab = self._lower[start:stop, :stop]
+            np.matmul(Z[:, start:stop].T, Z[:, :stop], out=slab)
+            slab[:, start:] = np.tril(slab[:, start:], -1)
+            strengths = np.abs(slab) * scales[:stop]
+            lines = np.arange(stop - start)
+            for rank in range(CANDIDATES):
+                best = strengths.argmax(axis=1)
+                is_real = strengths[lines, best] * scales[start:stop] > SIGNIFICANT
+                self._candidates[start:stop, rank] = np.where(is_real, best, -1)
+                strengths[lines, best] = 0
+
+        pool.map(fill, range(0, width, SLAB))
+
+    def whitener(self, columns: Array, ridge: Array) -> sp.csr_array:
+        """A sparse L with LᵀL near the inverse of (these columns' correlations + diag(ridge)).
+
+        Row j is what is left of column j after a regression on its neighbours among the earlier columns.
+        """
+        count, place = len(columns), np.full(len(self._diagonal) + 1, -1)
+        place[columns] = np.arange(count)
+        near = place[self._candidates[columns]]
+        near = np.take_along_axis(near, np.argsort(near < 0, axis=1, kind="stable")[:, :NEIGHBOURS], axis=1)
+        own = np.arange(count)[:, None]
+        near = np.hstack([np.where(near < 0, own, near), own])
+        used = np.hstack([near[:, :-1] != own, np.ones_like(own, dtype=bool)])
+        a, b = columns[near][:, :, None], columns[near][:, None, :]
+        blocks = self._lower[np.maximum(a, b), np.minimum(a, b)] * (used[:, :, None] & used[:, None, :])
+        identity = np.eye(NEIGHBOURS + 1)
+        blocks = blocks + identity * (self._diagonal[columns] + ridge)[near][:, None]
+        weights = np.linalg.solve(blocks, identity[:, -1:])[..., 0]
+        weights /= np.sqrt(weights[:, -1:])
+        starts = np.arange(count + 1) * len(identity)
+        return sp.csr_array((weights.ravel(), near.ravel(), starts), (count, count))
+
+
+def _standardised(sample: Array) -> Array:
+    """Centred unit columns, in which no row outweighs the others."""
+    Z = sample - sample.mean(axis=0)
+    Z = np.multiply(Z, _inverse_norms(Z), dtype=np.float32)
+    Z *= _inverse_norms(Z.T)[:, None]
+    Z *= _inverse_norms(Z)
+    return Z
+
+
+def _inverse_norms(Z: Array) -> Array:
+    norms = np.sqrt(np.einsum("ij,ij->j", Z, Z))
+    return 1 / np.where(norms > 0, norms, np.inf)
+
+
+def _without_factors(Z: Array) -> Array:
+    """The factors are the leading principal components that stand well above the rest."""
+    basis = np.linalg.qr(Z @ (Z.T @ (Z @ Z[:FACTORS].T)))[0]
+    loadings = basis.T @ Z
+    strengths, axes = np.linalg.eigh(loadings @ loadings.T)
+    strong = axes[:, strengths > 3 * strengths[0]]
+    return Z - (basis @ strong) @ (strong.T @ loadings) if strong.size else Z
