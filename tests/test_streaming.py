@@ -220,6 +220,27 @@ def test_a_list_is_read_to_its_end_before_any_claim(name):
     assert problem.status == cp.USER_LIMIT
 
 
+def test_a_generator_whose_first_rows_look_alike_is_read_to_its_end():
+    first, last = (batches_of(numbers, 100_000) for _ in range(2))
+    batches = first + [(X, y + X[:, 0]) for X, y in last]
+    problem = problem_of("huber", batches)
+    solved(problem, tol=0)
+    expected = w.value
+    problem = problem_of("huber", (batch for batch in batches))
+    assert solved(problem, tol=1e-2).samples == 200_000 and problem.status == cp.USER_LIMIT
+    np.testing.assert_allclose(w.value, expected)
+    assert w.value[0] == pytest.approx(TRUTH[0] + 0.5, abs=0.1)
+
+
+@pytest.mark.parametrize(("batches", "budget"), [(20, None), (np.inf, 100_000)])
+def test_an_endless_generator_still_ends_as_optimal(batches, budget, monkeypatch):
+    monkeypatch.setattr(feed, "ENDLESS_BATCHES", batches)
+    rng = np.random.default_rng(0)
+    problem = problem_of("huber", (numbers(rng, 2000) for _ in itertools.count()))
+    report = solved(problem, tol=1e-2, max_samples=budget)
+    assert (problem.status, report.message) == (cp.OPTIMAL, "") and report.samples <= 100_000
+
+
 def test_a_list_whose_first_rows_are_infeasible_is_not_called_so():
     noise = np.random.default_rng(0).normal(size=(8, 50_000))
     (y,) = Stream([*(2 * noise[:6]), *(0 * noise[6:])]).fields

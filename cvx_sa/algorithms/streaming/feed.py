@@ -10,6 +10,7 @@ from cvx_sa.rows.reader import Reader
 from cvx_sa.rows.stream import StreamRows
 
 ENDLESS_CAP = 20_000_000  # rows, unless the caller sets a budget
+ENDLESS_BATCHES = 50_000  # an iterable that gives this many, or the cap's rows, is taken to be endless
 READ_ROWS = 16384
 EMPTY = "The stream is empty: it gave no rows. An iterator can be read only once."
 
@@ -18,6 +19,8 @@ class Feed:
     def __init__(self, streams: Sequence[StreamRows], monitor: Monitor):
         self.monitor, options = monitor, monitor.options
         self._sized = {k for k, stream in enumerate(streams) if stream.is_sized}
+        self._iterables = {k for k, stream in enumerate(streams) if not getattr(stream, "has_sampler", False)}
+        self._reads = 0
         is_endless = len(self._sized) < len(streams)
         self._cap = (
             ENDLESS_CAP if is_endless and options.max_samples is options.time_limit is None else np.inf
@@ -40,6 +43,12 @@ class Feed:
         """Through a stream that is known to end, and whose last rows may be unlike its first."""
         return not self._sized.isdisjoint(self._open)
 
+    @property
+    def may_differ(self) -> bool:
+        """Whether rows unlike those read may still come. A generator does not say if it is a sorted file."""
+        seems_endless = self._reads >= ENDLESS_BATCHES or self.monitor.report.samples >= ENDLESS_CAP
+        return self.is_partway or not (seems_endless or self._iterables.isdisjoint(self._open))
+
     def read_until(self, count: int, take: Callable[[int, Batch], None]) -> None:
         """Reads each stream until it has given `count` rows, the one that lags first."""
         while not self.end:
@@ -50,6 +59,7 @@ class Feed:
             batch = reader.next(int(min(count - reader.count, READ_ROWS, max(left / len(self._open), 1))))
             if batch is not None:
                 take(k, batch)
+                self._reads += 1
                 self.monitor.visit(row_count(batch))
             elif reader.count:
                 del self._open[k]

@@ -141,7 +141,7 @@ class Learner:
             report.gap = confidence.gap() if gap is None else gap
             report.intervals = [(mean - error, mean + error) for mean, error, _ in confidence.sums.values()]
             if report.gap <= self.tol * confidence.size and confidence.residual <= self.tol:
-                return replace(result, status=Status.OPTIMAL, report=report)
+                return replace(result, status=Status.OPTIMAL, report=replace(report, message=""))
             report.message = f"After {rows} the 95% bounds are not yet within tol. {report.message}".strip()
         elif self.is_sure:
             return replace(result, report=replace(report, message=""))

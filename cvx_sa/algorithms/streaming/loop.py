@@ -40,12 +40,12 @@ def _learn(learner: Learner, feed: Feed, monitor: Monitor) -> Result:
         if confidence is not None:
             target, residual = learner.tol * confidence.size, confidence.residual
             # The pilot's point is a little off, by its prior, so it never ends a solve early.
-            may_end = learner.tol > 0 and residual <= learner.tol and not (in_pilot or feed.is_partway)
+            may_end = learner.tol > 0 and residual <= learner.tol and not (in_pilot or feed.may_differ)
             gap = confidence.gap() if final else confidence.gap(target) if may_end else confidence.rough_gap()
             final = final or (may_end and gap <= target and not learner.drifts)
         monitor.record(result.objective, gap, residual, 0.0, sum(learner.counts))
         if final or monitor.stopped:
-            while learner.is_sure and feed.is_partway and not feed.end:
+            while learner.is_sure and feed.may_differ and not feed.end:
                 feed.read_until(2 * max(learner.counts), learner.watch)
             monitor.report.message, doubt = feed.end, PARTWAY if feed.is_partway else ""
             return learner.conclude(result, monitor.report, gap if final else None, doubt)
