@@ -28,6 +28,8 @@ class Strip:
     def on_unknowns(self, unknowns: Array, pool: Workers) -> "Strip":
         coefficients, width = self.coefficients[:, unknowns], self.table.shape[1]
         score, column = np.divmod(coefficients.indices, width)
+        if not len(column):  # and the table keeps the columns that it holds
+            return replace(self, coefficients=coefficients)
         kept, table = self.table.holding(np.flatnonzero(np.bincount(column, minlength=width)), pool)
         order = np.empty(width, dtype=np.intp)
         order[kept] = np.arange(len(kept))
@@ -74,7 +76,7 @@ class Design:
         Columns are counted through all strips. The other unknowns have the score and column −1.
         """
         score, column, value = np.full(self.size, -1), np.full(self.size, -1), np.zeros(self.size)
-        single, start = sum(np.diff(strip.coefficients.indptr) for strip in self.strips) == 1, 0
+        single, start = np.sum([np.diff(strip.coefficients.indptr) for strip in self.strips], axis=0) == 1, 0
         for strip in self.strips:
             entries, width = strip.coefficients.tocoo(), strip.table.shape[1]
             plain = single[entries.col] & (np.bincount(entries.row)[entries.row] == 1)

@@ -51,7 +51,11 @@ class Hessian:
         self._objective, self._unknowns, self._spend, self._kept = objective, unknowns, spend, kept
         self._curvatures = [bend.diagonal for bend in whole]
         self._whole = max((bend.design for bend in whole), key=lambda design: design.entries)
-        if kept.outline is None or not kept.outline.covers(unknowns) or self._changed(kept.outlined, 2):
+        if (
+            kept.outline is None
+            or not kept.outline.covers(unknowns, self._is_loose(unknowns))
+            or self._changed(kept.outlined, 2)
+        ):
             kept.outline, kept.outlined = self._new_outline(whole, designs), self._curvatures
         self._outline = kept.outline
         self.diagonal = self._outline.diagonal(unknowns) + self.P.diagonal() + self.extra
@@ -77,9 +81,7 @@ class Hessian:
             if kept.factor is not None and is_recent:
                 precondition = kept.factor.inverse(unknowns, extra)
             else:
-                precondition = self._outline.inverse(
-                    unknowns, (self.P.diagonal() + self.extra)[free], self._whole
-                )
+                precondition = self._outlined(free)
             products, is_done = descend(precondition, min(price - kept.regret + FEW_PRODUCTS, MOST_PRODUCTS))
             kept.regret += max(products - FEW_PRODUCTS, 0)
             if is_done or kept.regret + 1 < price:
@@ -90,6 +92,15 @@ class Hessian:
             kept.factored, kept.regret = self._curvatures, 0.0
             descend(kept.factor.inverse(unknowns, extra), 50)
         return solution
+
+    def guess(self, right: Array) -> Array:
+        """What `solve` would roughly give with all unknowns free, without a pass."""
+        return self._outlined(np.ones(len(right), dtype=bool))(right)
+
+    def _outlined(self, free: Array) -> Operator:
+        return self._outline.inverse(
+            self._unknowns[free], (self.P.diagonal() + self.extra)[free], self._whole
+        )
 
     def _descend(
         self, solution: Array, residual: Array, precondition: Operator, free: Array, target: float, most: int
@@ -122,8 +133,14 @@ class Hessian:
         is_free = all(a.design.entries == b.entries for a, b in zip(whole, designs, strict=True))
         if is_free and small.size > len(unknowns) > small.size / 10 and not self._objective.kinked:
             bends, unknowns = _restricted(whole, [bend.design for bend in whole]), np.arange(small.size)
-        is_bounded = np.isfinite(small.lower[unknowns]) | np.isfinite(small.upper[unknowns])
-        return Outline(bends, unknowns, may_turn=not (is_bounded.any() or small.l1[unknowns].any()))
+        return Outline(bends, unknowns, self._is_loose(unknowns))
+
+    def _is_loose(self, unknowns: Array) -> bool:
+        """Whether no kink or bound can fix any of them."""
+        small = self._objective.small
+        return not small.l1[unknowns].any() and bool(
+            np.isinf([small.lower[unknowns], small.upper[unknowns]]).all()
+        )
 
 
 def _restricted(whole: list[Bend], designs: list[Design]) -> list[Bend]:

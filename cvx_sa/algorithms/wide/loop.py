@@ -94,7 +94,7 @@ def minimise(newton: Newton, point: Point, tol: float, budget: Budget) -> tuple[
             for k, each in objective.kinked:
                 each.recentre(now.point.scores[k], progress.round_steps <= EASY)
             objective.stiffen(now.point)
-            now = measure(objective, objective.at(now.point.x, now.point.scores))
+            now = measure(objective, objective.reread(now.point))
             progress.new_round()
         forcing = _forcing(objective, now, tol)
         point = newton.step(now.point, now.residual, forcing)

@@ -24,7 +24,7 @@ class Newton:
     def step(self, point: Point, residual: Array, forcing: float) -> Point:
         """Aims to multiply the residual by `forcing`."""
         objective, small = self.objective, self.objective.small
-        if not residual.any() or not self._spend():  # this pass is for the Hessian's diagonal
+        if not residual.any() or not self._spend():  # this pass is for the outline and the move
             return point
         working = self._working_set(point.x, residual)
         x, kink, slope = point.x[working], small.kink[working], residual[working]
@@ -67,7 +67,7 @@ class Newton:
         length = 1.0
         while length > 1e-12:
             x = end if length == 1 else objective.inside(start.x + length * direction)
-            point = objective.at(x, [z + length * move for z, move in zip(start.scores, moves, strict=True)])
+            point = objective.along(start, x, moves, length)
             changes = zip(point.readings, start.readings, moves, strict=True)
             slope = first + length * bend + sum(np.vdot(b.slopes - a.slopes, move) for b, a, move in changes)
             if slope <= -first * OVERSHOOT and point.merit <= start.merit + ROUNDING * start.size:
@@ -82,12 +82,17 @@ def _minimise_in_box(
     """Lowers slope·d + ½ dᵀHd on ever smaller faces: an unknown that leaves the box is fixed on its edge."""
     inverse = 1 / hessian.diagonal
     target = forcing**2 * (inverse @ slope**2)
-    move, pull, free = np.zeros_like(slope), slope, np.ones(len(slope), dtype=bool)
+    # Of several correlated unknowns that want to leave their edge, most turn back once the others move.
+    free, is_edge = np.ones(len(slope), dtype=bool), (low == 0) | (high == 0)
+    if is_edge.any():
+        guess = hessian.guess(-slope)
+        free = ~is_edge | (np.clip(guess, low, high) != 0)
+    move, pull = np.zeros_like(slope), slope
     best, least = move, 0.0
     for _ in range(FACES):
         wanted = move + hessian.solve(-pull, free, target)
         move = np.clip(wanted, low, high)
-        if (move == wanted).all() and free.all():
+        if (move == wanted).all() and pull is slope:
             return move
         if not spend():
             break

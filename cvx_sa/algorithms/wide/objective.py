@@ -1,7 +1,7 @@
 """A model as smooth sums of scores plus a penalty on each unknown, and its optimality gap."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -24,6 +24,15 @@ FLOOR = 1e-6
 Tables = dict[tuple[Any, Column | None], Table]
 
 
+class Layout(NamedTuple):
+    """A term as this method reads it."""
+
+    design: Design
+    offset: Array
+    chunk: Chunk  # has the weights and tilts
+    norms: Array  # each unknown's weighted sum of squares
+
+
 @dataclass(frozen=True)
 class Point:
     x: Array
@@ -35,20 +44,24 @@ class Point:
 
 
 class Objective:
-    """`metric` is the Hessian's diagonal for typical curvatures: it puts all unknowns in one unit."""
+    """`metric` is the Hessian's diagonal for typical curvatures: it puts all unknowns in one unit.
 
-    def __init__(self, model: Model, pool: Workers, known: Tables):
+    `tables` and `layouts` are those of an earlier solve, which serve if the model still has their keys.
+    """
+
+    def __init__(self, model: Model, pool: Workers, tables: Tables, layouts: dict[Term, Layout]):
         self.small, self.pool = model.small, pool
         self.P = sp.csr_array(model.small.P)
         self.ridge = self.P.diagonal()
-        self.tables: Tables = {}
-        self.sums = [self._term(term, known) for term in model.terms]
+        wanted = {(term.rows, part.data) for term in model.terms for part in term.parts}
+        self.tables = {key: table for key, table in tables.items() if key in wanted}
+        self.layouts = {term: layouts.get(term) or self._layout(term) for term in model.terms}
+        self.sums = [_sum(self.layouts[term], pool) for term in model.terms]
+        self._norms = [self.layouts[term].norms for term in model.terms]
         if len(model.small.h):
             self.sums.append(_constraints(model.small, pool))
+            self._norms.append(_norms(self.sums[-1].design, 1.0))
         self.kinked = [(k, each) for k, each in enumerate(self.sums) if isinstance(each, KinkedSum)]
-        self._norms = [
-            each.design.adjoint(each.weight * np.ones_like(each.offset), True) for each in self.sums
-        ]
         guesses = [np.zeros(self.small.size)] + ([] if model.start is None else [model.start])
         points = (self.at(self.inside(x)) for x in guesses)
         origin = next((point for point in points if np.isfinite(point.merit)), None)
@@ -61,7 +74,7 @@ class Objective:
         self._largest = 0.0  # size of the objective so far
         self.calibrate(origin)
         self.stiffen(origin)
-        self.origin = self.at(origin.x, origin.scores)
+        self.origin = self.reread(origin)
 
     def calibrate(self, point: Point) -> None:
         triples = zip(self.sums, point.scores, self._norms, strict=True)
@@ -74,7 +87,7 @@ class Objective:
 
     def at(self, x: Array, scores: list[Array] | None = None) -> Point:
         if scores is None:
-            scores = [each.design.times(x) + each.offset if x.any() else each.offset for each in self.sums]
+            scores = [each.offset + move for each, move in zip(self.sums, self.moves(x), strict=True)]
         readings = [each.read(z) for each, z in zip(self.sums, scores, strict=True)]
         small = self.small
         own: list[Any] = [
@@ -85,6 +98,19 @@ class Objective:
         ]
         value, merit, size = np.sum([reading[:3] for reading in readings], axis=0)
         return Point(x, scores, readings, value + sum(own), merit + sum(own), size + sum(map(abs, own)))
+
+    def reread(self, point: Point) -> Point:
+        """After the kinks' smoothing has changed."""
+        return self.at(point.x, point.scores) if self.kinked else point
+
+    def along(self, start: Point, x: Array, moves: list[Array], length: float) -> Point:
+        """At x, which is this far along a direction that makes these moves."""
+        return self.at(x, [z + length * move for z, move in zip(start.scores, moves, strict=True)])
+
+    def moves(self, x: Array) -> list[Array]:
+        """The scores without their offsets."""
+        used = np.flatnonzero(x)
+        return [each.design.on_unknowns(used).times(x[used]) for each in self.sums]
 
     def gradient(self, point: Point) -> Array:
         """Of all but the L1 penalty."""
@@ -141,7 +167,7 @@ class Objective:
         found = [(0.0, 0.0), *(each.violation(sizes, point.scores[k]) for k, each in self.kinked)]
         return max(worst for worst, _ in found), sum(cost for _, cost in found)
 
-    def _term(self, term: Term, known: Tables) -> Sum:
+    def _layout(self, term: Term) -> Layout:
         rows: Any = term.rows
         light = [term.offset, term.weight, term.tilt, *(part.scale for part in term.parts)]
         # Only a matrix that is one of the caller's arrays stays where it is.
@@ -153,7 +179,7 @@ class Objective:
         for part in term.parts:
             key, stop = (rows, part.data), start + part.width * len(part.scores)
             if key not in self.tables:
-                self.tables[key] = known.get(key) or Table.of(_matrix(part.data, rows, batch))
+                self.tables[key] = Table.of(_matrix(part.data, rows, batch))
             scale = read(part.scale, batch)
             scale = scale if np.isscalar(scale) else dense(scale).T
             strips.append(
@@ -164,12 +190,7 @@ class Objective:
         chunk = Chunk(replace(term, parts=()), batch)
         offset = np.zeros(design.shape) + chunk.offset + _shifted(design, term.shift)
         design = replace(design, strips=tuple(sorted(strips, key=lambda strip: -strip.table.entries)))
-        if isinstance(term.loss, SmoothLoss):
-            return SmoothSum(design, offset, chunk)
-        if isinstance(term.loss, Nonpositive):
-            return KinkedSum(design, offset, 0.0, np.inf, chunk.tilt, True, chunk.weight)
-        low = 0.0 if isinstance(term.loss, Hinge) else chunk.weight
-        return KinkedSum(design, offset, low, chunk.weight, chunk.tilt, False, chunk.weight)
+        return Layout(design, offset, chunk, _norms(design, chunk.weight))
 
     def stiffen(self, point: Point) -> None:
         """A constraint is as stiff as the objective along its normal; stiffer if it is one of few."""
@@ -180,6 +201,20 @@ class Objective:
                     1 / self.metric, squared=True
                 )
             each.unit = np.where((unit > 0) & (unit < np.inf), unit, 1.0)
+
+
+def _sum(layout: Layout, pool: Workers) -> Sum:
+    design, offset, chunk = replace(layout.design, pool=pool), layout.offset, layout.chunk
+    if isinstance(chunk.term.loss, SmoothLoss):
+        return SmoothSum(design, offset, chunk)
+    if isinstance(chunk.term.loss, Nonpositive):
+        return KinkedSum(design, offset, 0.0, np.inf, chunk.tilt, True, chunk.weight)
+    low = 0.0 if isinstance(chunk.term.loss, Hinge) else chunk.weight
+    return KinkedSum(design, offset, low, chunk.weight, chunk.tilt, False, chunk.weight)
+
+
+def _norms(design: Design, weight: Any) -> Array:
+    return design.adjoint(weight * np.ones(design.shape), squared=True)
 
 
 def _constraints(small: Program, pool: Workers) -> KinkedSum:

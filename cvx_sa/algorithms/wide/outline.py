@@ -34,9 +34,9 @@ class Outline:
         self._rows = bends[0].design.shape[1] if bends else 0
         self._variances = diagonals[0] - np.sum(spikes[0] ** 2, axis=0) if bends else self._diagonal
 
-    def covers(self, unknowns: Array) -> bool:
+    def covers(self, unknowns: Array, may_turn: bool) -> bool:
         is_subset = np.isin(unknowns, self.unknowns, kind="table").all()
-        return bool(is_subset and (self._grid is None or len(unknowns) == len(self.unknowns)))
+        return bool(is_subset and (self._grid is None or (may_turn and len(unknowns) == len(self.unknowns))))
 
     def diagonal(self, unknowns: Array) -> Array:
         return self._evened(self._diagonal)[np.searchsorted(self.unknowns, unknowns)]

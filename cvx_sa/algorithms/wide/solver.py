@@ -1,6 +1,6 @@
 """From a wide model to its result."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.wide.hessian import Preconditioners
 from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minimise
 from cvx_sa.algorithms.wide.newton import Newton
-from cvx_sa.algorithms.wide.objective import Objective, Point, Tables
+from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.algorithms.wide.sums import KinkedSum
 from cvx_sa.algorithms.wide.verdicts import Probe, is_ray
+from cvx_sa.algorithms.wide.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Duals, Status
 from cvx_sa.losses.piecewise_linear import Nonpositive
@@ -26,25 +27,17 @@ NEARLY = 1e-5  # an error below this is inaccurate, and one above it a failure
 STALLED = "The steps stopped making progress short of the tolerance."
 
 
-@dataclass(frozen=True)
-class Memory:
-    """What a warm start reuses: the data as it was laid out, and the kinks' multipliers."""
-
-    tables: Tables
-    multipliers: dict[int, Array]
-
-
 def solve_without_matrix(model: Model, options: Options, previous: Result | None) -> Result:
     tol = STORED_TOL if options.tol is None else options.tol
     rows = sum(each.count for each in tables(model.terms))
     monitor = Monitor(options, rows)
-    memory = previous.memory if previous and isinstance(previous.memory, Memory) else Memory({}, {})
+    memory = previous.memory if previous and isinstance(previous.memory, Memory) else Memory()
     guess = previous.x if previous and previous.status in (Status.OPTIMAL, Status.LIMIT) else model.start
     with workers(options.threads) as pool, np.errstate(all="ignore"):
-        objective, budget = Objective(model, pool, memory.tables), Budget(monitor, rows)
-        kept = Preconditioners()
+        objective, budget = Objective(model, pool, memory.tables, memory.layouts), Budget(monitor, rows)
+        kept = memory.preconditioners(objective)
         found, last = minimise(
-            Newton(objective, budget.spend, kept), _start(objective, guess, memory), tol, budget
+            Newton(objective, budget.spend, kept), memory.start(objective, guess), tol, budget
         )
         fled = objective.has_fled(last.point)
         if len(model.small.h) and (fled or last.violation > max(tol, 1e-12)):
@@ -62,24 +55,12 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
             return _without_point(model, Status.UNBOUNDED, ray, _duals(objective, last), monitor.report)
         status, message, gap = _status(objective, found, tol, budget.ended, kept)
         report = replace(monitor.report, gap=gap, message=message)
-        multipliers = {k: each.multipliers(found.point.scores[k]) for k, each in objective.kinked}
         terms = tuple(_term_result(objective, found.point, k) for k in range(len(model.terms)))
-        duals, memory = _duals(objective, found), Memory(objective.tables, multipliers)
+        duals, memory = (
+            _duals(objective, found),
+            Memory.of(objective, found.point, kept, previous.x if previous else None),
+        )
         return Result(status, found.point.x, found.point.value, duals, terms, report, memory)
-
-
-def _start(objective: Objective, guess: Array | None, memory: Memory) -> Point:
-    """The guess, unless the origin is better."""
-    if guess is None:
-        return objective.origin
-    for k, each in objective.kinked:
-        if k in memory.multipliers and memory.multipliers[k].shape == each.offset.shape:
-            each.centre = np.clip(memory.multipliers[k], each.low, each.high)
-    origin, point = (
-        objective.at(objective.origin.x, objective.origin.scores),
-        objective.at(objective.inside(guess)),
-    )
-    return point if point.merit < origin.merit else origin
 
 
 def _status(

@@ -71,14 +71,10 @@ class Table:
         share = WORTH_A_COPY if self.by_column and self.is_sparse else WORTH_A_PICK
         if wanted >= share * self.entries:
             return np.arange(self.shape[1]), self
-        if self._held is not None and wanted >= share * self._held[1].entries:
-            kept, table = self._held
-            missing = columns[~np.isin(columns, kept, kind="table")]
-            if not len(missing):
-                return self._held
-            if self.by_column and sizes[missing].sum() <= (1 - share) * wanted:
-                return np.r_[kept, missing], Table(table.blocks + self._lines(missing, pool).blocks, True)
-        self._held = None  # frees the last copy first
+        held = self._held
+        if held and wanted >= held[1].entries / 2 and np.isin(columns, held[0], kind="table").all():
+            return held
+        self._held = held = None  # frees the last copy first
         self._held = columns, (self._lines if self.by_column else self._places)(columns, pool)
         return self._held
 
