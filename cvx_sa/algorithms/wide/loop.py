@@ -122,7 +122,7 @@ def _settled(objective: Objective, now: Measured, tol: float) -> bool:
         return False
     motion = sum(each.motion(now.point.scores[k]) for k, each in objective.kinked)
     return bool(
-        np.sum(now.residual**2 / objective.metric) <= 0.3 * motion or now.descent <= tol * now.scale / 4
+        np.sum(now.residual**2 / objective.metric) <= 0.1 * motion or now.descent <= tol * now.scale / 4
     )
 
 

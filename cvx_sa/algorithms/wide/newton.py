@@ -11,6 +11,8 @@ from cvx_sa.arrays import Array
 FIRST_DAMPING, LEAST_DAMPING = 1e-3, 1e-14  # of the metric
 FACES = 8
 OVERSHOOT = 0.05  # of the first slope along a step, which its last may have upwards
+UNDERSHOOT = 0.1
+TRIALS = 40
 ROUNDING = 1e-14
 
 
@@ -61,19 +63,25 @@ class Newton:
         return np.flatnonzero(chosen)
 
     def _search(self, start: Point, end: Array, moves: list[Array], first: float) -> tuple[Point, float]:
-        """Backtracks by the slope along the segment, which rounding spares long after it hides the values."""
+        """Finds where the slope along the segment is near zero. Rounding spares it longer than the values."""
         objective, direction = self.objective, end - start.x
         bend = direction @ (objective.P @ direction)
-        length = 1.0
-        while length > 1e-12:
+        best, length = start, 1.0
+        (short, falling), (long, rising) = (0.0, first), (1.0, np.inf)
+        for trial in range(TRIALS):
             x = end if length == 1 else objective.inside(start.x + length * direction)
             point = objective.along(start, x, moves, length)
             changes = zip(point.readings, start.readings, moves, strict=True)
             slope = first + length * bend + sum(np.vdot(b.slopes - a.slopes, move) for b, a, move in changes)
             if slope <= -first * OVERSHOOT and point.merit <= start.merit + ROUNDING * start.size:
-                return point, length
-            length *= np.clip(first / (first - slope), 0.1, 0.8) if 0 < slope < np.inf else 0.25
-        return start, 0.0
+                best, short, falling = point, length, slope
+                if length == 1 or slope >= first * UNDERSHOOT:
+                    break
+            else:
+                long, rising = length, slope
+            share = np.clip(falling / (falling - rising), 0.1, 0.9) if 0 < rising < np.inf else 0.25
+            length = short + (0.5 if short and trial % 2 else share) * (long - short)
+        return best, short
 
 
 def _minimise_in_box(

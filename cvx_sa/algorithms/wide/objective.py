@@ -79,8 +79,24 @@ class Objective:
     def calibrate(self, point: Point) -> None:
         triples = zip(self.sums, point.scores, self._norms, strict=True)
         metric = sum(each.typical_curvature(z) * norms for each, z, norms in triples) + self.ridge
+        if not metric.all():
+            metric = np.where(metric > 0, metric, self._through_constraints(metric))
         self._largest = max(self._largest, point.size)
         self._curvatures, self.metric = metric, np.where(metric > 0, metric, metric.mean() or 1.0)
+
+    def _through_constraints(self, metric: Array) -> Array | float:
+        """A metric for unknowns without curvature, such as the bound on a maximum: their size in the rows'
+        constraints, at the rate of the other unknowns, or else as if those were kinks that balance the costs.
+        """
+        rows = [(each, self._norms[k]) for k, each in self.kinked if each.is_constraint and each.shares_unit]
+        if not rows:
+            return 0.0
+        norms, offsets = sum(norms for _, norms in rows), np.hstack([each.offset for each, _ in rows])
+        held = norms > 0
+        if metric[held].any():
+            return norms * np.median((metric / norms)[held & (metric > 0)])
+        price = np.max(np.abs(self.small.q[held]) / np.sqrt(norms[held] * offsets.size), initial=0.0)
+        return norms * price / (np.abs(offsets).mean() or 1.0)
 
     def inside(self, x: Array) -> Array:
         return np.clip(x, self.small.lower, self.small.upper)
