@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from programs import clarabel_value, interior, program, random_program, rescaled
 
 from cvx_sa.arrays import dense
-from cvx_sa.ipm import solver
+from cvx_sa.ipm import screening, solver
 from cvx_sa.ipm.program import Cones, Hinges, Status
 from cvx_sa.ipm.solver import solve
 
@@ -178,6 +178,32 @@ def test_degenerate_hinges():
     assert solution.status is Status.OPTIMAL
     assert solution.objective == pytest.approx(clarabel_value(p), rel=1e-7)
     assert solution.iterations <= 20
+
+
+@pytest.mark.parametrize("role", ["objective", "sum in a constraint", "row constraints"])
+@pytest.mark.parametrize("distance", [0, 0.02, 0.1, 1])
+def test_screening_keeps_the_answer_and_the_duals(role, distance, monkeypatch):
+    rng, n, rows = np.random.default_rng(0), 8, 1000
+    X, offset, weight = rng.normal(size=(rows, n)), rng.normal(size=rows), np.full(rows, 1 / rows)
+    fields = {"P": np.eye(n), "q": rng.normal(size=n)}
+    hinges = Hinges(X, np.arange(n), offset, weight)
+    if role == "sum in a constraint":
+        hinges = replace(hinges, row=0)
+        fields |= {"G": np.zeros((1, n)), "h": [hinges.total(np.zeros(n)) + 0.01], "cones": Cones(nonneg=1)}
+    elif role == "row constraints":
+        hinges = replace(hinges, offset=-np.abs(offset) - 1, weight=None)
+    p = program(n, hinges=(hinges,), **fields)
+    best, value = solve(p, 1e-10).x, clarabel_value(p)
+    centre = best + distance * rng.normal(size=n)
+    shifted = replace(hinges, offset=hinges.residuals(centre))
+    step = replace(p, q=p.q + centre, constant=0.0, hinges=(shifted,), origin=centre)
+    for name in "LEAST_WORK", "ROUGH_WORK":
+        monkeypatch.setattr(screening, name, 0)
+    assert screening.solve_screened(step, 1e-8, 1e-9, solve) is not None or distance > 0.02
+    solution = solve(step, gap=1e-9)
+    assert p.objective(centre + solution.x) == pytest.approx(value, rel=1e-7)
+    assert step.violation(solution.x) < 1e-8
+    assert_stationary(step, solution)
 
 
 def test_absolute_gap():

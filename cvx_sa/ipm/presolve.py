@@ -51,17 +51,12 @@ def _rows(matrix: Matrix, mask: Array) -> Matrix:
     return (matrix.tocsr() if sp.issparse(matrix) else matrix)[mask]
 
 
-def _without(hinges: Hinges, mask: Array) -> Hinges:
-    weight = None if hinges.weight is None else hinges.weight[mask]
-    return replace(hinges, matrix=_rows(hinges.matrix, mask), offset=hinges.offset[mask], weight=weight)
-
-
 def drop_idle_hinges(program: Program) -> Rewrite | None:
     """A hinge of weight 0 leaves its multiplier no room, and one at −∞ has no finite slack."""
     masks = [(h.offset != -np.inf) & (True if h.weight is None else h.weight != 0) for h in program.hinges]
     if all(mask.all() for mask in masks):
         return None
-    hinges = tuple(map(_without, program.hinges, masks))
+    hinges = tuple(map(Hinges.take, program.hinges, masks))
     return replace(program, hinges=hinges), lambda d: replace(d, hinges=tuple(map(_scatter, d.hinges, masks)))
 
 

@@ -113,6 +113,11 @@ class Hinges:
     def residuals(self, x: Array) -> Array:
         return self.matrix @ x[self.columns] + self.offset
 
+    def take(self, mask: Array) -> "Hinges":
+        matrix = self.matrix.tocsr() if sp.issparse(self.matrix) else self.matrix
+        weight = None if self.weight is None else self.weight[mask]
+        return Hinges(matrix[mask], self.columns, self.offset[mask], weight, self.row)
+
     def total(self, x: Array) -> float:
         return 0.0 if self.weight is None else float(self.weight @ np.maximum(self.residuals(x), 0))
 

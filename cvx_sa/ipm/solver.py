@@ -16,6 +16,7 @@ from cvx_sa.ipm.kkt.sparse import SparseKKT
 from cvx_sa.ipm.path import Path, Watch
 from cvx_sa.ipm.presolve import presolve
 from cvx_sa.ipm.program import Program, Solution, Status
+from cvx_sa.ipm.screening import solve_screened
 
 GUESSING_ROUNDS = 20
 POLISHING_ROUNDS = 4
@@ -38,8 +39,14 @@ def solve(
     with np.errstate(all="ignore"):
         if _has_faces(program) and (solution := _guess(program, tol, gap, warm)):
             return solution
+        if watch is None and (solution := solve_screened(program, tol, gap, _undiagnosed)):
+            return solution
         solution, diverged = _from_interior(program, tol, gap, watch)
         return _diagnose(program, tol, solution) if diverged else solution
+
+
+def _undiagnosed(program: Program, tol: float, gap: float | None) -> Solution:
+    return _from_interior(program, tol, gap)[0]
 
 
 def _diagnose(program: Program, tol: float, solution: Solution) -> Solution:

@@ -25,6 +25,15 @@ def gram(matrix: Matrix, weights: Array) -> Array:
     return result
 
 
+def _add_at(M: Array, columns: Array, square: Array) -> None:
+    """Adds to these rows and columns, which are usually consecutive."""
+    if len(columns) and (np.diff(columns) == 1).all():
+        span = slice(columns[0], columns[-1] + 1)
+        M[span, span] += square
+    else:
+        np.add.at(M.reshape(-1), (columns[:, None] * len(M) + columns).ravel(), square.ravel())
+
+
 class DenseKKT(KKT):
     """Equalities stay in the factored matrix, as do rows that hinges join, and inequalities of G if few.
 
@@ -45,7 +54,6 @@ class DenseKKT(KKT):
         self.kept = np.concatenate([np.arange(cones.zero), inequalities])
         self.joins = [(int(np.searchsorted(self.kept, row)), span, w) for row, span, w in form.joins]
         self.hinge_blocks = [block for block in form.blocks if block.rows is not form.G_rows]
-        self.places = [(b.columns[:, None] * form.n + b.columns).ravel() for b in self.hinge_blocks]
 
     def factor(self, point: Point) -> None:
         form, cones, n = self.form, self.form.cones, self.form.n
@@ -59,8 +67,8 @@ class DenseKKT(KKT):
 
         M = np.zeros((n, n)) if form.P is None else form.P.copy()
         M.flat[:: n + 1] += np.bincount(form.picks, d[form.pick_rows], n)
-        for block, places in zip(self.hinge_blocks, self.places, strict=True):
-            np.add.at(M.reshape(-1), places, gram(block.matrix, d[block.rows]).ravel())
+        for block in self.hinge_blocks:
+            _add_at(M, block.columns, gram(block.matrix, d[block.rows]))
         rows = slice(cones.linear.start, form.G_rows.stop)
         if d[rows].any():
             M += gram(form.G[rows], d[rows])
