@@ -8,6 +8,7 @@
 A term on stored rows is the sum F(x) = Σ_i weight_i·loss(z_i) + tilt_i·z_i. On a stream it is the mean.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +20,7 @@ import scipy.sparse as sp
 from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.program import Program
 from cvx_sa.losses.base import Loss
-from cvx_sa.rows.columns import Column
+from cvx_sa.rows.columns import Column, factored
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.stream import StreamRows
 
@@ -61,6 +62,25 @@ class Term:
     def freedom(self) -> float:
         """The count of unknowns by which samples are sized. A row of several scores tells more."""
         return float(len(self.shift) / np.sqrt(self.scores))
+
+    def multiple_of(self, other: "Term") -> float:
+        """The positive number that the other term is multiplied by here, or 0 if none is plain to see."""
+        if self is other:
+            return 1.0
+        (weight, weights), (old_weight, old_weights) = factored(self.weight), factored(other.weight)
+        (tilt, tilts), (old_tilt, old_tilts) = factored(self.tilt), factored(other.tilt)
+        is_alike = (
+            all(
+                getattr(self, name) == getattr(other, name)
+                for name in ("loss", "rows", "parts", "offset", "bound", "root")
+            )
+            and (weights, tilts) == (old_weights, old_tilts)
+            and math.isclose(tilt * old_weight, old_tilt * weight, rel_tol=1e-15)
+            and np.array_equal(self.shift, other.shift)
+            and self.coefficients.shape == other.coefficients.shape
+            and (self.coefficients != other.coefficients).nnz == 0
+        )
+        return weight / old_weight if is_alike and weight * old_weight > 0 else 0.0
 
     def finish(self, total: float) -> float:
         """The term's value, given the sum F."""

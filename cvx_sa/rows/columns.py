@@ -4,6 +4,7 @@ A recipe holds no data. So one term reads slices of arrays, blocks on a Dask wor
 batches of a stream alike, and `-y` or `1 - y` never takes memory for all rows.
 """
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -49,6 +50,14 @@ def keys(column: Column | None) -> set[int]:
     if isinstance(column, Derived):
         return set().union(*map(keys, column.inputs))
     return set()
+
+
+def factored(column: Column) -> tuple[float, tuple[Column, ...]]:
+    """A number, and the columns that it multiplies."""
+    if isinstance(column, Derived) and column.function is operator.mul:
+        number, columns = factored(column.inputs[0])
+        return number, (*columns, column.inputs[1])
+    return (1.0, (column,)) if isinstance(column, Field | Derived) else (column, ())
 
 
 def row_count(batch: Batch) -> int:

@@ -118,6 +118,11 @@ class Estimator:
                 summaries[k] = summary if sample is rows else summary.scaled(rows.count / sample.count)
         return summaries
 
+    def fold_all(self, requests: list[Request], counted: bool = True) -> list[Summary]:
+        """With a request for every term."""
+        summaries = self.fold(dict(enumerate(requests)), counted)
+        return [summaries[k] for k in range(len(requests))]
+
     def require_finite(self) -> None:
         if not self._known_finite:
             for rows in self._tables:
@@ -134,7 +139,11 @@ class Estimator:
                 hessian = tracker.density.hessian
             if damping and (tracker.smooth or tracker.kinked) and not (complete or tracker.constraint):
                 # The unit is a tenth of the curvature of a parabola that has the term's size at these scores.
-                unit = 0.1 * (summary.magnitude or summary.sensitivity or 1.0) / (summary.spread or self.stage.size)
+                unit = (
+                    0.1
+                    * (summary.magnitude or summary.sensitivity or 1.0)
+                    / (summary.spread or self.stage.size)
+                )
                 hessian = damping * unit * self.gram(centre, k) + (0.0 if hessian is None else hessian)
             found.append(
                 Local(tracker.term, summary.value, summary.gradient, summary.magnitude, hessian, live)

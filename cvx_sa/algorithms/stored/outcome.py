@@ -18,8 +18,7 @@ def true_centre(estimator: Estimator, x: Array) -> Centre:
     """The terms on all rows, with their own losses. It does not count against the budgets."""
     model, estimator.stage = estimator.model, all_rows(estimator.model.terms)
     requests = [Request(term, term.theta(x)) for term in model.terms]
-    summaries = estimator.fold(dict(enumerate(requests)), counted=False)
-    centre = Centre(model.small, x, requests, [summaries[k] for k in range(len(requests))])
+    centre = Centre(model.small, x, requests, estimator.fold_all(requests, counted=False))
     if not centre.finite:
         estimator.require_finite()
     return centre

@@ -14,6 +14,7 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.descent import Descent
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.feasibility import constraints_of
+from cvx_sa.algorithms.stored.guide import Guide
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rays import falls_without_limit, has_endless_tail
 from cvx_sa.algorithms.stored.small import solve_small
@@ -54,6 +55,7 @@ class Search:
         self.x = np.zeros(model.small.size)  # the latest accepted point
         self.centre: Centre | None = None  # the same, once it is folded on all rows
         self.proposal: Proposal | None = None  # the latest on all rows
+        self.guide: Guide | None = None  # for the next solve
 
     def run(self, previous: Result | None) -> Result:
         small, guess, memory = self.model.small, self.model.start, None
@@ -65,13 +67,17 @@ class Search:
             return outcome.infeasible(self.estimator, projection.duals)
         try:
             if isinstance(memory, Memory) and memory.fits(self.model):
-                return self._finish(memory.resume(self.estimator, self.x), memory.step)
+                self.guide = memory.guide
+                return self._finish(memory.resume(self.estimator, self.x, self.tol or 1e-12), memory.step)
             start, settled = self.x, None
             for stage in self.estimator.stages():
                 self.estimator.begin(stage, self.x, first=settled is None)
                 centre = self.estimator.restart(start) if settled is None else self._enter(start, settled)
                 if not stage.final:
-                    settled = self._approach(centre)
+                    settled, self.guide = (
+                        self._approach(centre),
+                        Guide(stage) if self.model.parametric else None,
+                    )
             return self._finish(centre, None)
         except BudgetEnded:
             if self._project() is not None:
@@ -238,5 +244,7 @@ class Search:
         result = outcome.at_point(estimator, status, true, self.judge.proof or self.proposal)
         return replace(
             result,
-            memory=Memory(estimator.trackers, centre, None if self.proposal is None else self.proposal.step),
+            memory=Memory(
+                estimator.trackers, centre, None if self.proposal is None else self.proposal.step, self.guide
+            ),
         )

@@ -111,11 +111,18 @@ class Tracker:
     def use_loss(self, loss: Loss) -> None:
         self.term, self.metric_rows = replace(self.term, loss=loss), 0
 
-    def carried_over(self, term: Term) -> "Tracker":
-        """For a warm start on the same rows."""
-        if term is self.original:
-            return replace(self, repeated=True, effort=1.0, approaching=self.density is not None)
-        return Tracker(term, replace(term, loss=self.term.loss), True, self.metric, well_conditioned=False)
+    def carried_over(self, term: Term, factor: float) -> "Tracker":
+        """For a warm start on the same rows. The term is `factor` times the old one, unless that is 0."""
+        used = self.term if term is self.original else replace(term, loss=self.term.loss)
+        if not factor:
+            return Tracker(term, used, True, self.metric, well_conditioned=False)
+        metric, density = self.metric, self.density
+        if self.smooth and metric is not None:
+            metric = factor * metric
+        if density is not None:
+            density = Density(factor * density.hessian, density.crowding / factor)
+        carried = replace(self, original=term, term=used, repeated=True, effort=1.0)
+        return replace(carried, metric=metric, density=density, approaching=density is not None)
 
     def begin_stage(self, count: int, first: bool, final: bool, scores: Callable[[], Array]) -> None:
         """`scores` gives those of some of the stage's rows."""

@@ -7,6 +7,8 @@ import numpy as np
 from cvx_sa.algorithms.step.subproblem import Step
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.fold import Summary
+from cvx_sa.algorithms.stored.guide import Guide
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 from cvx_sa.model import Model
@@ -17,6 +19,7 @@ class Memory:
     trackers: list[Tracker]
     centre: Centre
     step: Step | None
+    guide: Guide | None
 
     def fits(self, model: Model) -> bool:
         return len(self.trackers) == len(model.terms) and all(
@@ -24,12 +27,16 @@ class Memory:
             for old, new in zip(self.trackers, model.terms, strict=True)
         )
 
-    def resume(self, estimator: Estimator, x: Array) -> Centre:
-        """Goes straight to all rows. If only the small part has changed, even the last fold still holds."""
-        model = estimator.model
-        pairs = list(zip(self.trackers, model.terms, strict=True))
-        estimator.trackers = [old.carried_over(new) for old, new in pairs]
-        unchanged = all(old.original is new for old, new in pairs) and np.array_equal(x, self.centre.x)
-        if unchanged and all(tracker.exact_metric for tracker in estimator.trackers if tracker.quadratic):
-            return replace(self.centre, small=model.small, live=dict(self.centre.live))
-        return estimator.restart(x)
+    def resume(self, estimator: Estimator, x: Array, tol: float) -> Centre:
+        """Goes straight to all rows. If the terms have changed only by factors, the last fold still holds."""
+        model, last = estimator.model, self.centre
+        factors = [new.multiple_of(old.original) for old, new in zip(self.trackers, model.terms, strict=True)]
+        trackers = estimator.trackers = list(map(Tracker.carried_over, self.trackers, model.terms, factors))
+        has_hessians = all(tracker.exact_metric for tracker in trackers if tracker.quadratic)
+        if not (all(factors) and has_hessians and np.array_equal(x, last.x)):
+            return estimator.restart(x)
+        requests = [replace(old, term=new.term) for old, new in zip(last.requests, trackers, strict=True)]
+        live = {k: rows for k, rows in last.live.items() if factors[k] == 1}
+        centre = Centre(model.small, x, requests, list(map(Summary.scaled, last.summaries, factors)), live)
+        is_guided = self.guide is not None and self.guide.suits(estimator)
+        return self.guide.lead(estimator, centre, tol) if self.guide is not None and is_guided else centre
