@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 import tracemalloc
 
 import cvxpy as cp
@@ -169,6 +170,7 @@ def test_ctrl_c_in_a_pass_ends_it_and_leaves_no_threads(monkeypatch):
             read.append(start)
             if start == 300:
                 signal.pthread_kill(main, signal.SIGINT)
+                time.sleep(0.05)  # the main thread needs the interpreter's lock to hear it
         return sliced(rows, start, stop)
 
     monkeypatch.setattr(stored, "CHUNK_ROWS", (30, 30))

@@ -3,12 +3,15 @@
 from types import SimpleNamespace
 
 import cvxpy as cp
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 import cvx_sa
 from cvx_sa import SA_IPM
+from cvx_sa.compiler import Compiler
+from cvx_sa.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -130,6 +133,7 @@ def test_each_parameter_is_read_again(name):
         own.value = values[key] = draw(rng)[key]
         assert_exact(problem, name, values)
         if own.shape:
+            problem.solve(solver=SA_IPM)
             own.value[...] = values[key] = draw(rng)[key]
             assert_exact(problem, name, values)
 
@@ -142,6 +146,7 @@ def test_shared_data_is_read_again(name):
     problem = posed(name, values | {key: cvx_sa.data(array) for key, array in arrays.items()})
     problem.solve(solver=SA_IPM)
     for key, array in arrays.items():
+        problem.solve(solver=SA_IPM)
         array[...] = draw(rng)[key]
         assert_exact(problem, name, values | arrays)
 
@@ -153,6 +158,55 @@ def test_shared_sparse_data_is_read_again():
     problem.solve(solver=SA_IPM)
     X.data[::3] = 1
     assert_exact(problem, "lasso", values)
+
+
+def flip_two_signs(X):
+    X[[3, 4], 1] *= -1
+
+
+def swap_rows(X):
+    X[[3, 4]] = X[[4, 3]]
+
+
+def swap_within_a_row(X):
+    X[3, [1, 2]] = X[3, [2, 1]]
+
+
+def nudge(X):
+    X[0, 1] = np.nextafter(X[0, 1], np.inf, dtype=X.dtype)
+
+
+@pytest.mark.parametrize("edit", [flip_two_signs, swap_rows, swap_within_a_row, nudge])
+@pytest.mark.parametrize("kind", ["C", "Fortran", "strided", "float32", "sparse", "Dask", "Parameter"])
+def test_borrowed_data_keeps_its_term_until_any_edit(kind, edit):
+    values = draw(np.random.default_rng(2))
+    X = values["X"]
+    X[0, 0] = 1e30
+    X = {
+        "Fortran": np.asfortranarray(X),
+        "strided": np.repeat(X, 2, 1)[:, ::2],
+        "float32": X.astype("f"),
+    }.get(kind, X)
+    if kind == "sparse":
+        leaf = cvx_sa.data(sp.csr_array(X))
+        X = leaf.source.data.reshape(X.shape)
+    elif kind == "Dask":
+        blocks = da.zeros(X.shape, chunks=(50, -1))
+        leaf = cvx_sa.data(blocks.map_blocks(lambda _, block_id: X[50 * block_id[0] :][:50], meta=X[:0]))
+    elif kind == "Parameter":
+        leaf = cp.Parameter(X.shape, value=X)
+        X = leaf.value
+    else:
+        leaf = cvx_sa.data(X)
+    compiler = Compiler(posed("lasso", values | {"X": leaf}))
+
+    def term():
+        return compiler.compile(Options()).model.terms[0]
+
+    _, second, third = term(), term(), term()
+    edit(X)
+    edited = term()
+    assert second is third and edited.rows is not third.rows and term() is edited
 
 
 def test_shared_data_in_a_geometric_program_is_read_again():

@@ -95,7 +95,7 @@ class Compiler:
         if self._lowering.chain.reductions and (self._parametric or self._data):
             self._lower()  # the reductions wrote the old values into the tree
         self._trees.forget_changing()
-        self._shelf.forget_changing()
+        self._shelf.forget_changing(options.threads)
         while True:
             try:
                 return self._walk(options, warm_start)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, dense
+from cvx_sa.compiler.fingerprint import fingerprint
 from cvx_sa.compiler.indices import Draws, Selector, numpy_key, positions
 from cvx_sa.compiler.trees import CHANGING, DATA, PARAMETER, Trees
 from cvx_sa.modeling.data import Data
@@ -31,6 +32,9 @@ class Item:
     array: Any
     name: str
     borrowed: bool  # the caller may change it in place between solves
+    fingerprint: list[bytes] | None = (
+        None  # taken from the second solve on, so that a single one pays nothing
+    )
 
 
 class Shelf:
@@ -44,13 +48,16 @@ class Shelf:
         self._current: dict[Any, Column] = {}
         self._rows: dict[frozenset[int], Rows] = {}
         self._totals: dict[tuple[Column | None, Column], Array] = {}
+        self._unchecked: set[int] = set()  # borrowed arrays, as the last compilation left them
+        self._threads = 1
 
-    def forget_changing(self) -> None:
-        """Drops borrowed arrays, and the copies of Parameters that the last compilation did not use."""
+    def forget_changing(self, threads: int) -> None:
+        """Drops the arrays that the last compilation did not use, and doubts those that it borrowed."""
         used = {
             column.key for column in (self._lasting | self._current).values() if isinstance(column, Field)
         }
-        self._items = {key: item for key, item in self._items.items() if key in used and not item.borrowed}
+        self._items = {key: item for key, item in self._items.items() if key in used}
+        self._unchecked, self._threads = {key for key, item in self._items.items() if item.borrowed}, threads
         self._rows = {chosen: rows for chosen, rows in self._rows.items() if chosen <= self._items.keys()}
         self._totals = {
             (data, weight): total
@@ -148,6 +155,12 @@ class Shelf:
         for key, old in self._items.items():
             comparable = old.borrowed == new.borrowed and old.array.shape == new.array.shape
             if comparable and (_same_memory if new.borrowed else _equal)(old.array, new.array):
+                if key in self._unchecked:
+                    new = replace(new, fingerprint=fingerprint(new.array, self._threads))
+                    if new.fingerprint != old.fingerprint:
+                        del self._items[key]
+                        break
+                    self._unchecked.remove(key)
                 return Field(key)
         key = next(self._keys)
         self._items[key] = new

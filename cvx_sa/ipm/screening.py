@@ -94,7 +94,7 @@ class _Block:
         if _is_large(hinges):
             self.kept = np.abs(hinges.offset) <= 1e-6 * typical(hinges.offset)
             # Rows lie on their kink only where an earlier step has left them, so this one is a correction.
-            self.is_near_its_end = 10 * np.count_nonzero(self.kept) >= len(hinges.columns)
+            self.is_near_its_end = 10 * int(self.kept.sum()) >= len(hinges.columns)
             lengths = np.einsum("ij,ij,j->i", matrix, matrix, reciprocal(squares(matrix, 0)))
             self.units = reciprocal(np.sqrt(lengths))
 
