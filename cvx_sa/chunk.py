@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix, dense, scale_rows
+from cvx_sa.arrays import Array, Matrix, block, dense, scale_rows
 from cvx_sa.losses.base import Curvature
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch, read, row_count
@@ -55,8 +55,8 @@ class Chunk:
         start = 0
         for part, data, scale in zip(self.term.parts, self._data, self._scales, strict=True):
             stop = start + part.width * len(part.scores)
-            block = directions[:, start:stop].reshape(-1, part.width)
-            move = (block.copy() if data is None else block @ data.T).reshape(count, len(part.scores), -1)
+            own = directions[:, start:stop].reshape(-1, part.width)
+            move = (own.copy() if data is None else own @ data.T).reshape(count, len(part.scores), -1)
             if not _is(scale, 1.0):
                 move = move * scale if data is None else np.multiply(move, scale, out=move)
             if total is None and part.scores == everywhere and move.shape[2] == self.count:
@@ -109,14 +109,14 @@ class Chunk:
             return reduce(
                 add, (self.take(rows).gram(curvature.take(rows), weight[rows], precision) for rows in blocks)
             )
-        total = curvature.sign * _square(
-            self._assemble(np.sqrt(weight) * curvature.vector, None, precision)[0]
-        )
+        total = _square(self._assemble(np.sqrt(weight) * curvature.vector, None, precision)[0])
+        total *= curvature.sign
         if curvature.diagonal is not None:
             roots = np.sqrt(weight * curvature.diagonal)
             for score in range(self.term.scores):
                 matrix, places = self._assemble(roots, score, precision)
-                total[np.ix_(places, places)] += _square(matrix)
+                if len(places):
+                    total[block(places, places)] += _square(matrix)
         return total
 
     def jacobians(self) -> list[Matrix]:
@@ -131,7 +131,7 @@ class Chunk:
     def _plain_gram(self, factor: float, precision: Any) -> Array:
         """Without scaling the data."""
         blocks = [np.ones((self.count, 1)) if data is None else data for data in self._data]
-        blocks = [block.astype(precision, copy=False) for block in blocks]
+        blocks = [data.astype(precision, copy=False) for data in blocks]
         scaled = list(zip(blocks, np.multiply(factor, self._scales), strict=True))
         grid = [[left.T @ right * (a * b) for right, b in scaled] for left, a in scaled]
         return np.block(grid) if len(grid) > 1 else grid[0][0]
@@ -152,7 +152,7 @@ class Chunk:
         columns = np.concatenate(places)
         stored = sum(data.nnz if sp.issparse(data) else data.size for data, _ in blocks)
         if stored < SPARSE_SHARE * self.count * len(columns):
-            return sp.hstack([sp.csr_array(scale_rows(*block)) for block in blocks], format="csr"), columns
+            return sp.hstack([sp.csr_array(scale_rows(*pair)) for pair in blocks], format="csr"), columns
         matrix, start = np.empty((self.count, len(columns)), precision), 0
         for data, factor in blocks:
             np.multiply(dense(data), factor[:, None], out=matrix[:, start : start + data.shape[1]])

@@ -66,10 +66,10 @@ class DaskRows(Rows):
     def slice(self, start: int, stop: int) -> Batch:
         return self.take(np.arange(start, min(stop, self.count)))
 
-    def reduce(self, fold: Callable[[Batch, int], S], workers: Workers) -> S:
+    def reduce(self, fold: Callable[[Batch, int], S], workers: Workers, scratch: float = 0) -> S:
         shared_fold = dask.delayed(_Opaque(fold), traverse=False)
         sums = [
-            dask.delayed(_fold_block)(list(self.arrays), blocks, shared_fold, start)
+            dask.delayed(_fold_block)(list(self.arrays), blocks, shared_fold, start, scratch)
             for start, _, blocks in self._blocks
         ]
         while len(sums) > 1:
@@ -93,10 +93,10 @@ def _take_block(keys: list[int], blocks: list[Any], indices: Array) -> Batch:
     return Rows(dict(zip(keys, blocks, strict=True))).take(indices)
 
 
-def _fold_block(keys: list[int], blocks: list[Any], fold: _Opaque, first: int) -> Any:
+def _fold_block(keys: list[int], blocks: list[Any], fold: _Opaque, first: int, scratch: float) -> Any:
     rows = Rows(dict(zip(keys, blocks, strict=True)))
     with serial_blas, _scratch_heap():
-        return rows.reduce(lambda batch, start: fold.value(batch, first + start), Workers())
+        return rows.reduce(lambda batch, start: fold.value(batch, first + start), Workers(), scratch)
 
 
 @contextmanager

@@ -46,16 +46,22 @@ class Rows:
         """Consecutive rows, without a copy where the storage allows."""
         return {key: own.slice(start, min(stop, self.count)) for key, own in self._readers.items()}
 
-    def reduce(self, fold: Callable[[Batch, int], S], workers: Workers) -> S:
-        """The sum of `fold(batch, index of its first row)` over chunks, added in their order."""
-        size = chunk_rows(self.arrays)
+    def reduce(self, fold: Callable[[Batch, int], S], workers: Workers, scratch: float = 0) -> S:
+        """The sum of `fold(batch, index of its first row)` over chunks, added in their order.
+
+        `scratch` is how many entries the fold makes for each row, if those are many.
+        """
+        size = _chunk_rows(self.arrays, scratch)
         starts = range(0, max(self.count, 1), size)
         return workers.sum(lambda start: fold(self.slice(start, start + size), start), starts)
 
 
-def chunk_rows(arrays: Batch) -> int:
-    width = sum(_entries(array) for array in arrays.values()) / max(row_count(arrays), 1)
-    return int(min(max(CHUNK_ENTRIES / max(width, 1), CHUNK_ROWS[0]), CHUNK_ROWS[1]))
+def _chunk_rows(arrays: Batch, scratch: float) -> int:
+    """Equal chunks, and an even number of them, so that a few still keep the threads busy."""
+    count = max(row_count(arrays), 1)
+    width = sum(_entries(array) for array in arrays.values()) / count + scratch
+    most = min(max(CHUNK_ENTRIES / max(width, 1), CHUNK_ROWS[0]), CHUNK_ROWS[1])
+    return count if count <= most else math.ceil(count / (2 * math.ceil(count / most / 2)))
 
 
 def _entries(array: Any) -> int:

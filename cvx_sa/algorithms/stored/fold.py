@@ -18,6 +18,8 @@ from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
 
+SCORE_COPIES = 8
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -76,7 +78,14 @@ class Summaries(tuple[Summary, ...]):
 def fold(rows: Rows, requests: Sequence[Request], workers: Workers) -> Summaries:
     """Answers all the requests in one read of the rows."""
     portable = [replace(request, term=request.term.detached) for request in requests]
-    return rows.reduce(partial(_fold_batch, portable, rows.count), workers)
+    scratch = max(_scratch(request, rows.count) for request in requests)
+    return rows.reduce(partial(_fold_batch, portable, rows.count), workers, scratch)
+
+
+def _scratch(request: Request, total_rows: int) -> float:
+    """Several scores make several copies of themselves, and a Jacobian wider than the data."""
+    drawn = min(request.curvature_rows / max(total_rows, 1), 1)
+    return SCORE_COPIES * request.term.scores + drawn * len(request.theta) if request.term.scores > 1 else 0
 
 
 def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, start: int) -> Summaries:

@@ -267,7 +267,8 @@ class Tracker:
         costly = count * self.width**2 >= COSTLY_GRAM
         if whole and (self.wants_exact_hessian or self.effort > 1 or not costly):
             return False
-        return costly if self.well_conditioned is None else self.well_conditioned
+        # Several scores often share a direction that changes nothing, and then the metric is singular.
+        return costly and self.term.scores == 1 if self.well_conditioned is None else self.well_conditioned
 
     def _curvature_rows(self, count: int, final: bool) -> float:
         """On all rows, a sample that costs about half a pass, which balances the passes that it saves."""
@@ -277,7 +278,8 @@ class Tracker:
         if self.smooth and final:
             rows = min(rows, max(count / 6, LEAST_ROWS_PER_UNKNOWN * self.term.freedom))
             rows = self.effort * max(rows, 10 * (count + 100_000) / (self.width + 70))
-        return np.inf if 2 * rows > count else rows
+        spare = (count - rows) * self.width**2
+        return np.inf if 2 * rows > count and spare < 2 * COSTLY_GRAM else rows
 
     def _sketch(self, count: int, rng: np.random.Generator) -> Array:
         assert self.metric is not None
