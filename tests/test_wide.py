@@ -160,6 +160,8 @@ HARD = {
     "zero at the start": Recipe("log", 36, 14, penalty="ridge", seed=378),
     "unknowns without curvature": Recipe("absolute", 60, 6, "minimax", "l1", hard=("tiny objective",)),
     "a bound just below its rows": Recipe("absolute", 77, 23, "minimax", "ridge", seed=317),
+    "a maximum in tiny units": Recipe("absolute", 951, 18, "minimax", hard=("tiny objective",), seed=256),
+    "a maximum of scaled columns": Recipe("absolute", 186, 15, "minimax", hard=("scaled columns",), seed=533),
     "constraints in mixed units": Recipe(
         "squares", 114, 11, "objective", "ridge", "linear", ("indicators", "scaled columns"), seed=1631
     ),
@@ -168,7 +170,6 @@ HARD = {
 
 @pytest.mark.parametrize("name", HARD)
 def test_optimal_and_the_gap_are_honest(always_wide, monkeypatch, name):
-    monkeypatch.setattr(wide, "LARGEST_MATRIX", 100)
     verdict = judge(RandomModel(HARD[name]), SA_IPM)
     assert (verdict.status, verdict.fault) == (cp.OPTIMAL, "")
 

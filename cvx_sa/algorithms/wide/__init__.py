@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.stored.search import solve_stored
@@ -21,25 +20,23 @@ from cvx_sa.report import Result
 from cvx_sa.rows.stored import Rows
 
 # Counts of one term's coefficients.
-NARROW, WIDE, LARGEST_MATRIX = 500, 2500, 8000
-TALL = 50  # rows for each coefficient, from which a sample of them pays
+NARROW, MIDDLE, MIDDLE_SQUARES, WIDE, LARGEST_MATRIX = 500, 1000, 1500, 2500, 8000
+SHORT, TALL = 10, 60  # rows for each coefficient; a sample of tall data pays
 
 
 def is_wide(model: Model) -> bool:
-    """In the middle, a matrix loses where it is mostly zeros, mostly unused or formed from many live rows."""
-    width, small = _width(model), model.small
+    """In the middle, a matrix loses where it is mostly zeros, or is formed often and from most rows."""
+    width, losses = _width(model), [term.loss for term in model.terms]
     if not NARROW <= width < WIDE:
         return width >= WIDE
-    losses = [term.loss for term in model.terms]
-    if (
-        sum(rows.count for rows in tables(model.terms)) >= TALL * width
-        or len(small.h) > FEW_ROWS
-        or Nonpositive() in losses
-    ):
+    count = sum(rows.count for rows in tables(model.terms))
+    if count >= TALL * width or len(model.small.h) > FEW_ROWS or Nonpositive() in losses:
         return False
-    sparse = any(sp.issparse(array) for rows in tables(model.terms) for array in rows.arrays.values())
-    selective = 2 * np.count_nonzero(small.l1) > small.size and any(loss != Square() for loss in losses)
-    return sparse or selective or Hinge() in losses
+    if Hinge() in losses or any(sp.issparse(a) for rows in tables(model.terms) for a in rows.arrays.values()):
+        return True
+    if all(loss == Square() for loss in losses):  # one matrix serves all steps, and a whole path
+        return width >= MIDDLE_SQUARES and not model.parametric
+    return width >= MIDDLE or count < SHORT * width
 
 
 def solve_wide(model: Model, options: Options, previous: Result | None = None) -> Result:

@@ -8,7 +8,7 @@ from cvx_sa.rows.threads import Workers
 
 NEIGHBOURS, CANDIDATES = 4, 8  # the spare ones stand in for those outside the working set
 SIGNIFICANT = 4.5  # standard errors
-FACTORS = 24
+FACTORS, GAP = 24, 5  # at most; and the ratio of variances that sets them apart
 MOST_COLUMNS = 8000
 SLAB = 256
 
@@ -27,13 +27,15 @@ class Correlations:
         self._diagonal = np.where(
             variances > 0, variances + np.einsum("ij,ij,ij,ij->j", Z, Z, Z, Z) / variances + 1e-4, 1.0
         )
-        self._lower = np.zeros((width, width), np.float32)
+        # The matrix is held up to the end of each slab of its rows, which is little more than half of it.
+        self._starts = np.r_[0, np.minimum((np.arange(width) // SLAB + 1) * SLAB, width).cumsum()]
+        self._lower = np.empty(self._starts[-1], np.float32)
         self._candidates = np.full((width, CANDIDATES), -1)
         scales = np.float32(count**0.25) / np.sqrt(self._diagonal, dtype=np.float32)
 
         def fill(start: int) -> None:
             stop = min(start + SLAB, width)
-            slab = self._lower[start:stop, :stop]
+            slab = self._lower[self._starts[start] : self._starts[stop]].reshape(-1, stop)
             np.matmul(Z[:, start:stop].T, Z[:, :stop], out=slab)
             slab[:, start:] = np.tril(slab[:, start:], -1)
             strengths = np.abs(slab) * scales[:stop]
@@ -59,7 +61,9 @@ class Correlations:
         near = np.hstack([np.where(near < 0, own, near), own])
         used = np.hstack([near[:, :-1] != own, np.ones_like(own, dtype=bool)])
         a, b = columns[near][:, :, None], columns[near][:, None, :]
-        blocks = self._lower[np.maximum(a, b), np.minimum(a, b)] * (used[:, :, None] & used[:, None, :])
+        blocks = self._lower[self._starts[np.maximum(a, b)] + np.minimum(a, b)] * (
+            used[:, :, None] & used[:, None, :]
+        )
         identity = np.eye(NEIGHBOURS + 1)
         blocks = blocks + identity * (self._diagonal[columns] + ridge)[near][:, None]
         weights = np.linalg.solve(blocks, identity[:, -1:])[..., 0]
@@ -83,9 +87,9 @@ def _inverse_norms(Z: Array) -> Array:
 
 
 def _without_factors(Z: Array) -> Array:
-    """The factors are the leading principal components that stand well above the rest."""
-    basis = np.linalg.qr(Z @ (Z.T @ (Z @ Z[:FACTORS].T)))[0]
+    """The factors are the leading principal components, down to the last that is far above the next."""
+    basis = np.linalg.qr(Z @ (Z.T @ (Z @ Z[: min(FACTORS, Z.shape[1] // 2)].T)))[0]
     loadings = basis.T @ Z
     strengths, axes = np.linalg.eigh(loadings @ loadings.T)
-    strong = axes[:, strengths > 3 * strengths[0]]
+    strong = axes[:, 1:][:, np.logical_or.accumulate(strengths[1:] > GAP * strengths[:-1])]
     return Z - (basis @ strong) @ (strong.T @ loadings) if strong.size else Z

@@ -31,9 +31,7 @@ class Strip:
         if not len(column):  # and the table keeps the columns that it holds
             return replace(self, coefficients=coefficients)
         kept, table = self.table.holding(np.flatnonzero(np.bincount(column, minlength=width)), pool)
-        order = np.empty(width, dtype=np.intp)
-        order[kept] = np.arange(len(kept))
-        places = score * len(kept) + order[column]
+        places = score * len(kept) + np.searchsorted(kept, column)
         shape = len(self.scores) * len(kept), len(unknowns)
         coefficients = sp.csc_array((coefficients.data, places, coefficients.indptr), shape)
         return replace(self, table=table, coefficients=coefficients)

@@ -25,7 +25,7 @@ def factor_price(bends: list[Bend]) -> float:
     size, rows, is_sparse = bends[0].design.size, _rows(bends), bends[0].design.is_sparse
     order, longer = sorted((size, rows))
     stored = sum(bend.design.entries * len(bend.weights) for bend in bends) if is_sparse else size * rows
-    if order > LARGEST_FACTOR or (stored > LARGEST_ROOT and size > rows):
+    if order > LARGEST_FACTOR or (stored > LARGEST_ROOT and (is_sparse or size > rows)):
         return np.inf
     square = SCATTERED * stored**2 / longer if is_sparse else longer * order**2 / 2
     product = (SPARSE if is_sparse else DENSE) * sum(bend.design.entries for bend in bends) + CALL

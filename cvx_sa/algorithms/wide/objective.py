@@ -91,7 +91,10 @@ class Objective:
         rows = [(each, self._norms[k]) for k, each in self.kinked if each.is_constraint and each.shares_unit]
         if not rows:
             return 0.0
-        norms, offsets = sum(norms for _, norms in rows), np.hstack([each.offset for each, _ in rows])
+        norms, offsets = (
+            np.sum([norms for _, norms in rows], axis=0),
+            np.hstack([each.offset for each, _ in rows]),
+        )
         held = norms > 0
         if metric[held].any():
             return norms * np.median((metric / norms)[held & (metric > 0)])
@@ -177,10 +180,12 @@ class Objective:
 
     def violation(self, point: Point) -> tuple[float, float]:
         """The worst, relative to its own constraint, and what mending them all may add to the objective."""
+        if not any(each.is_constraint for _, each in self.kinked):
+            return 0.0, 0.0
         x, units = np.abs(point.x), np.sqrt(self.metric)
         # An unknown at zero takes a size from the others: the less of two, since units may mislead either.
         sizes = x + 1e-4 * np.minimum(x.max(), (x * units).max() / units)
-        found = [(0.0, 0.0), *(each.violation(sizes, point.scores[k]) for k, each in self.kinked)]
+        found = [each.violation(sizes, point.scores[k]) for k, each in self.kinked]
         return max(worst for worst, _ in found), sum(cost for _, cost in found)
 
     def _layout(self, term: Term) -> Layout:

@@ -15,7 +15,8 @@ from cvx_sa.rows.access import CsrReader
 from cvx_sa.rows.threads import Workers
 
 BLOCK_ENTRIES = 2**19
-# Columns with more than this share of the entries are read in place. Picking them out of sparse rows is slow.
+SAMPLE_ROWS = 500, 2000  # the least and the most, for correlations
+# Columns with more than this share of the entries are read in place. Sparse columns are cheap to copy.
 WORTH_A_COPY, WORTH_A_PICK = 0.7, 0.3
 
 
@@ -65,7 +66,7 @@ class Table:
         return pool.sum(share, range(len(self.blocks))).T
 
     def holding(self, columns: Array, pool: Workers) -> tuple[Array, "Table"]:
-        """A table with these sorted columns and few others, and the columns that it has, in its order."""
+        """A table with these sorted columns and few others, and the columns that it has."""
         sizes = self._column_sizes
         wanted = sizes[columns].sum()
         share = WORTH_A_COPY if self.by_column and self.is_sparse else WORTH_A_PICK
@@ -80,15 +81,14 @@ class Table:
 
     def correlations(self, columns: Array, pool: Workers) -> tuple[Array, Correlations]:
         """Those of some sorted columns that include these, and which they are. They cost a few passes."""
-        count, width = self.shape
-        if self._correlations is None or not np.isin(columns, self._correlations[0]).all():
-            columns = np.arange(width) if width <= min(5 * len(columns), MOST_COLUMNS) else columns
-            size = min(count, int(np.clip(50 * count / len(columns), 500, 2000)))
-            sample = self.rows(np.arange(size) * count // size, pool).matrix()
-            self._correlations = (
-                columns,
-                Correlations(sample if len(columns) == width else sample[:, columns], pool),
-            )
+        if self._correlations is None or not np.isin(columns, self._correlations[0], kind="table").all():
+            kept, table = self.holding(columns, pool)
+            count, self._correlations = self.shape[0], None
+            size = min(count, int(np.clip(50 * count / len(kept), *SAMPLE_ROWS)))
+            sample = table.rows(np.arange(size) * count // size, pool).matrix()
+            if len(kept) > MOST_COLUMNS:
+                kept, sample = columns, sample[:, np.searchsorted(kept, columns)]
+            self._correlations = kept, Correlations(sample, pool)
         return self._correlations
 
     def rows(self, rows: Array, pool: Workers) -> "Table":
