@@ -151,7 +151,7 @@ class Tracker:
         loss = self.term.loss
         if not isinstance(loss, Huber) or np.isinf(loss.high - loss.low):
             return False
-        if not regardless and self.curved_rows >= 10 * self.width:
+        if not regardless and self.curved_rows >= min(10 * self.width, self.all_rows / 4):
             return False
         self.use_loss(SharpHuber(loss))
         self.metric, self.effort = None, 1.0
