@@ -78,7 +78,7 @@ def _newton(
         misses = np.maximum(hessians @ move @ move / 2, 0.0)  # how far each row lies above its tangent
         value, new = found.objective - old @ misses, z[rows]
         # The Lagrangian's gradient is (new − old)·H·move, so it can fall by at most this much.
-        fall = np.where((new == old) | (misses == 0), 0.0, (new - old) ** 2 / new * misses).sum()
+        fall = np.where((new == old) | (misses == 0), 0.0, (new - old) ** 2 / np.abs(new) * misses).sum()
         excess = tangents.G[rows] @ x + misses - tangents.h[rows]
         sizes = np.abs(program.h[rows]) + np.abs(program.G[rows]) @ program.magnitudes(x)
         is_close = new @ misses + fall <= (gap or tol * abs(value)) and (excess <= tol * sizes).all()
