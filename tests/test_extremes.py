@@ -9,7 +9,8 @@ import scipy.sparse as sp
 from programs import program
 
 from cvx_sa import SA_IPM
-from cvx_sa.ipm.program import Cones
+from cvx_sa.ipm.program import Cones, Status
+from cvx_sa.ipm.solver import solve
 
 x, y, chain, S = cp.Variable(), cp.Variable(), cp.Variable(20), cp.Variable((2, 2), PSD=True)
 
@@ -103,6 +104,32 @@ def test_a_fit_keeps_to_a_lopsided_cone(at_most_one, loss):
     fit = cp.Minimize(cp.mean(loss(X @ w - b)))
     expected = cp.Problem(fit, [w[0] <= 1]).solve(solver=cp.CLARABEL)
     assert cp.Problem(fit, [at_most_one(w[0])]).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["chain", "square", "reciprocal"])
+def test_far_constraints_beside_a_fit_are_feasible(name):
+    X, b, w = table()
+    fit = cp.Minimize(cp.mean(cp.abs(X @ w - b)))
+    expected = cp.Problem(fit).solve(solver=cp.CLARABEL)
+    assert cp.Problem(fit, FAR[name][1]).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["log", "matrix"])
+def test_a_far_unknown_of_small_cost_keeps_to_its_cone(name):
+    (X, b, w), (objective, constraints, value) = table(10), FAR[name]
+    fit = cp.norm1(X @ w - b)
+    expected = cp.Problem(cp.Minimize(fit)).solve(solver=cp.CLARABEL) + 1
+    problem = cp.Problem(cp.Minimize(fit + objective.expr / value), constraints)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_step_from_within_rounding_of_a_cones_apex():
+    h = np.array([2.17550763e-21, 5.08992574e-21, 2.17555933e-21])
+    G, q = -np.diag([1, 2**0.5, 1]), [0.27, -0.8, 0.27]
+    step = program(3, P=np.diag([0.0, 2, 0]), q=q, G=G, h=h, cones=Cones(psd=(2,)), origin=h / [1, 2**0.5, 1])
+    solution = solve(step, 1e-9, 1e-10)
+    assert solution.status is Status.OPTIMAL
+    assert solution.objective == pytest.approx(-(0.13**2), rel=1e-7)
 
 
 @pytest.mark.parametrize("seed", range(4))

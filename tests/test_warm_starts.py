@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import cvxpy as cp
-import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -191,7 +190,7 @@ def test_borrowed_data_keeps_its_term_until_any_edit(kind, edit):
         leaf = cvx_sa.data(sp.csr_array(X))
         X = leaf.source.data.reshape(X.shape)
     elif kind == "Dask":
-        blocks = da.zeros(X.shape, chunks=(50, -1))
+        blocks = pytest.importorskip("dask.array").zeros(X.shape, chunks=(50, -1))
         leaf = cvx_sa.data(blocks.map_blocks(lambda _, block_id: X[50 * block_id[0] :][:50], meta=X[:0]))
     elif kind == "Parameter":
         leaf = cp.Parameter(X.shape, value=X)

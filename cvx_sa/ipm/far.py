@@ -31,7 +31,9 @@ Attempt = tuple[Path, Solution]
 def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
     """The first answer, unless other units give one that is beyond doubt."""
     (path, found), (start, verdict) = first, first
-    if found.status in (Status.OPTIMAL, Status.LIMIT) or _is_proven(path, found.status):
+    if _is_outside(*first):  # the units were so large that a cone's small entries were lost
+        first = start, replace(verdict, status=Status.INACCURATE)
+    elif found.status in (Status.OPTIMAL, Status.LIMIT) or _is_proven(path, found.status):
         return first
     inverses, is_contradicted, units = [], False, _units(path, found.status, start.form.columns)
     for _ in range(ROUNDS):
@@ -44,7 +46,10 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
         is_final = found.status is Status.LIMIT or _is_proven(path, found.status)
         is_contradicted |= found.status in (Status.OPTIMAL, Status.UNBOUNDED)
         is_settled = norm(np.log(units / before)) < np.log(FAR)
-        if is_settled and found.status is Status.OPTIMAL:
+        is_settled &= not _is_outside(path, found)
+        if is_settled and found.status is Status.INACCURATE:
+            is_final = program.is_polyhedral and verdict.status in CERTIFICATES
+        elif is_settled and found.status is Status.OPTIMAL:
             # The gap's floor has grown with the units, and so has the room in each constraint.
             is_exact = path.best[2].gap <= path.tol * max(abs(found.objective), 1e-4 * start.form.cost)
             is_final = is_exact and (program.is_polyhedral or _has_interior(program, before, attempt))
@@ -57,6 +62,12 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
     if verdict.status is Status.INFEASIBLE and is_contradicted and start.form.q.any():
         return start, replace(verdict, status=Status.FAILED)  # the constraints alone must decide
     return first
+
+
+def _is_outside(path: Path, found: Solution) -> bool:
+    program = path.form.program
+    is_claimed = found.status is Status.OPTIMAL and not program.is_polyhedral and path.point.x_size > 1e-6
+    return is_claimed and program.violation(found.x) > 1e3 * max(path.tol, 1e-8)
 
 
 def _is_proven(path: Path, status: Status) -> bool:

@@ -111,16 +111,14 @@ def _follow(
         return path, path.follow(watch)
 
     path, found = attempt(program)
-    if (
-        found.status in (Status.INACCURATE, Status.FAILED)
-        and path.point.x_size > FAR
-        and path.form.P is not None
-    ):
+    ran_away = found.status is Status.INACCURATE and path.point.x_size > FAR
+    if (ran_away or found.status is Status.FAILED) and path.form.P is not None:
         # Tiny right-hand sides may have hidden the curvature, and it may be what sets the size of x.
         second = attempt(program, trust_b=False)
         if second[1].status is Status.OPTIMAL:
             return second
-    if program.origin is None:
+    # A step is already in the units of its origin, unless that is a first guess which must be made feasible.
+    if program.origin is None or (found.status is Status.INFEASIBLE and gap is None and not program.hinges):
         return follow_far((path, found), attempt)
     return path, found
 
