@@ -14,6 +14,7 @@ from cvx_sa.rows.threads import Workers
 LARGEST_FACTOR = 4000  # the order of a dense matrix that may be formed
 LARGEST_ROOT = 2**28  # entries
 SLAB_ENTRIES = 2**19
+JITTER = 1e-11  # of the diagonal, so that a singular matrix has a factor
 # Costs, in multiplications inside a dense matrix product. The first two are for an entry of one product.
 DENSE, SPARSE, SCATTERED, CALL = 15, 50, 150, 3e6
 
@@ -35,8 +36,9 @@ def factor_price(bends: list[Bend]) -> float:
 class Factor:
     """Σ bends = RᵀR, plus P, inverted through the shorter side of the root R."""
 
-    def __init__(self, bends: list[Bend], P: sp.csr_array, unknowns: Array, pool: Workers):
+    def __init__(self, bends: list[Bend], P: sp.csr_array, diagonal: Array, unknowns: Array, pool: Workers):
         self.unknowns, self._bends, self._P, self._pool = unknowns, bends, P, pool
+        self._jitter = JITTER * diagonal
         self._last: tuple[Array, Operator] | None = None
 
     def covers(self, unknowns: Array) -> bool:
@@ -49,6 +51,7 @@ class Factor:
         return self._last[1]
 
     def _factor(self, own: Array, extra: Array) -> Operator:
+        extra = extra + self._jitter[own]
         if len(self.unknowns) <= _rows(self._bends):
             return _cholesky(self._gram.take(own, axis=0).take(own, axis=1), extra)
         root = self._root if len(own) == len(self.unknowns) else self._root[:, own]

@@ -13,7 +13,6 @@ from cvx_sa.algorithms.wide.sums import Bend
 from cvx_sa.arrays import Array
 
 MOST_PRODUCTS = 500  # for one linear system
-JITTER = 1e-11  # of the diagonal, so that a singular matrix has a factor
 FEW_PRODUCTS = 5  # that a system needs even with a recent factor
 
 
@@ -66,36 +65,36 @@ class Hessian:
     def solve(self, right: Array, free: Array, target: float) -> Array:
         """Moves the free unknowns until the residual's square, scaled by the diagonal, is below target."""
         solution, residual, kept = np.zeros_like(right), right * free, self._kept
-        unknowns, extra = self._unknowns[free], (self.extra + JITTER * self.diagonal)[free]
-        price = factor_price(self.bends)
-
-        def descend(precondition: Operator, most: float) -> tuple[int, bool]:
-            return self._descend(solution, residual, precondition, free, target, int(most))
-
+        unknowns, extra, price = self._unknowns[free], self.extra[free], factor_price(self.bends)
         if not free.any():
             return solution
-        # At a kink, each row that has changed costs a product.
-        is_recent = kept.factor is not None and kept.factor.covers(unknowns)
-        is_recent = is_recent and (not self._objective.kinked or self._changed(kept.factored, 4) < price / 2)
-        if kept.regret < price and (is_recent or price > 2 * kept.patience):
-            if kept.factor is not None and is_recent:
-                precondition = kept.factor.inverse(unknowns, extra)
-            else:
-                precondition = self._outlined(free)
-            products, is_done = descend(precondition, min(price - kept.regret + FEW_PRODUCTS, MOST_PRODUCTS))
+        old = self._old_factor(unknowns, price)
+        if kept.regret < price and (old or price > 2 * kept.patience):
+            precondition = old.inverse(unknowns, extra) if old else self._outlined(free)
+            most = int(min(price - kept.regret + FEW_PRODUCTS, MOST_PRODUCTS))
+            products = self._descend(solution, residual, precondition, free, target, most)
             kept.regret += max(products - FEW_PRODUCTS, 0)
-            if is_done or kept.regret + 1 < price:
+            if products < most or kept.regret + 1 < price:
                 return solution
-            kept.patience = kept.patience if is_recent else products
+            kept.patience = kept.patience if old else products
         if self._spend():
-            kept.factor = Factor(self.bends, self.P, self._unknowns, self._objective.pool)
+            kept.factor = Factor(self.bends, self.P, self.diagonal, self._unknowns, self._objective.pool)
             kept.factored, kept.regret = self._curvatures, 0.0
-            descend(kept.factor.inverse(unknowns, extra), 50)
+            self._descend(solution, residual, kept.factor.inverse(unknowns, extra), free, target, 50)
         return solution
 
     def guess(self, right: Array) -> Array:
         """What `solve` would roughly give with all unknowns free, without a pass."""
         return self._outlined(np.ones(len(right), dtype=bool))(right)
+
+    def _old_factor(self, unknowns: Array, price: float) -> Factor | None:
+        """If it is worth a try. At a kink, each row that has changed since costs a product."""
+        factor = self._kept.factor
+        if factor is None or not factor.covers(unknowns):
+            return None
+        return (
+            None if self._objective.kinked and self._changed(self._kept.factored, 4) > price / 2 else factor
+        )
 
     def _outlined(self, free: Array) -> Operator:
         return self._outline.inverse(
@@ -104,23 +103,23 @@ class Hessian:
 
     def _descend(
         self, solution: Array, residual: Array, precondition: Operator, free: Array, target: float, most: int
-    ) -> tuple[int, bool]:
-        """Conjugate gradients, in place. The count of products, and whether more would be of no use."""
+    ) -> int:
+        """Conjugate gradients, in place. Gives the count of products."""
         direction, last, inverse = np.zeros_like(solution), 1.0, free / self.diagonal
         for products in range(most):
             if residual @ (inverse * residual) <= target or not self._spend():
-                return products, True
+                return products
             preconditioned = precondition(residual[free])
             energy = float(residual[free] @ preconditioned)
             direction[free] = preconditioned + energy / last * direction[free]
             product = self.times(direction)
             curvature = direction @ product
             if not (energy > 0 and curvature > 0):  # only rounding is left
-                return products, True
+                return products
             solution += energy / curvature * direction
             residual -= energy / curvature * product
             last = energy
-        return most, False
+        return most
 
     def _changed(self, old: list[Array], ratio: float) -> int:
         """The count of rows whose curvature has moved by more than this ratio."""
@@ -130,8 +129,8 @@ class Hessian:
     def _new_outline(self, whole: list[Bend], designs: list[Design]) -> Outline:
         """Of all unknowns, where that reads no more data, since it then serves later working sets too."""
         small, bends, unknowns = self._objective.small, self.bends, self._unknowns
-        is_free = all(a.design.entries == b.entries for a, b in zip(whole, designs, strict=True))
-        if is_free and small.size > len(unknowns) > small.size / 10 and not self._objective.kinked:
+        reads_all = all(a.design.entries == b.entries for a, b in zip(whole, designs, strict=True))
+        if reads_all and small.size > len(unknowns) > small.size / 10 and not self._objective.kinked:
             bends, unknowns = _restricted(whole, [bend.design for bend in whole]), np.arange(small.size)
         return Outline(bends, unknowns, self._is_loose(unknowns))
 

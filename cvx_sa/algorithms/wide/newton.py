@@ -10,8 +10,7 @@ from cvx_sa.arrays import Array
 
 FIRST_DAMPING, LEAST_DAMPING = 1e-3, 1e-14  # of the metric
 FACES = 8
-OVERSHOOT = 0.05  # of the first slope along a step, which its last may have upwards
-UNDERSHOOT = 0.1
+OVERSHOOT, UNDERSHOOT = 0.05, 0.1  # of the first slope along a step, which its last may have up or down
 TRIALS = 40
 ROUNDING = 1e-14
 
@@ -79,6 +78,7 @@ class Newton:
                     break
             else:
                 long, rising = length, slope
+            # The secant creeps where the slope bends, so it takes turns with bisection.
             share = np.clip(falling / (falling - rising), 0.1, 0.9) if 0 < rising < np.inf else 0.25
             length = short + (0.5 if short and trial % 2 else share) * (long - short)
         return best, short

@@ -79,14 +79,15 @@ class Objective:
     def calibrate(self, point: Point) -> None:
         triples = zip(self.sums, point.scores, self._norms, strict=True)
         metric = sum(each.typical_curvature(z) * norms for each, z, norms in triples) + self.ridge
-        if not metric.all():
+        if self.kinked and not metric.all():
             metric = np.where(metric > 0, metric, self._through_constraints(metric))
         self._largest = max(self._largest, point.size)
         self._curvatures, self.metric = metric, np.where(metric > 0, metric, metric.mean() or 1.0)
 
     def _through_constraints(self, metric: Array) -> Array | float:
-        """A metric for unknowns without curvature, such as the bound on a maximum: their size in the rows'
-        constraints, at the rate of the other unknowns, or else as if those were kinks that balance the costs.
+        """For unknowns without curvature, such as a maximum's bound: their size in the rows' constraints.
+
+        Its rate is that of the other unknowns, or else that of kinks whose slopes would balance the costs.
         """
         rows = [(each, self._norms[k]) for k, each in self.kinked if each.is_constraint and each.shares_unit]
         if not rows:
@@ -136,15 +137,20 @@ class Objective:
         pulls = (each.design.adjoint(r.slopes) for each, r in zip(self.sums, point.readings, strict=True))
         return sum(pulls) + self.P @ point.x + self.small.q
 
-    def slopes(self, x: Array, gradient: Array) -> tuple[Array, Array]:
-        """Each unknown's derivative from the left and from the right, bounds aside."""
-        l1, kink = self.small.l1, self.small.kink
+    def slopes(self, x: Array, gradient: Array, own: Array | slice = slice(None)) -> tuple[Array, Array]:
+        """These unknowns' derivatives from the left and from the right, bounds aside."""
+        x, gradient, l1, kink = x[own], gradient[own], self.small.l1[own], self.small.kink[own]
         return gradient + np.where(x > kink, l1, -l1), gradient + np.where(x < kink, -l1, l1)
 
     def residual(self, x: Array, gradient: Array) -> Array:
-        """The subgradient nearest to zero."""
-        left, right = self.slopes(x, gradient)
-        return np.maximum(left, 0) * (x > self.small.lower) + np.minimum(right, 0) * (x < self.small.upper)
+        """The subgradient nearest to zero. Most unknowns may be held at a kink, where it is zero."""
+        small, residual = self.small, np.zeros_like(x)
+        own = np.flatnonzero(~((x == small.kink) & (np.abs(gradient) <= small.l1)))
+        left, right = self.slopes(x, gradient, own)
+        residual[own] = (
+            np.maximum(left, 0) * (x > small.lower)[own] + np.minimum(right, 0) * (x < small.upper)[own]
+        )
+        return residual
 
     def reach(self, point: Point) -> float:
         """The squared radius, in the metric, of a ball about x as large as x and the objective."""
