@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse as sp
 from programs import program
 
+from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
 from cvx_sa.ipm.program import Cones, Status
 from cvx_sa.ipm.solver import solve
@@ -60,6 +61,15 @@ def test_a_far_solution_has_its_duals():
 )
 def test_what_only_seems_feasible_from_afar_is_infeasible(constraints):
     assert cp.Problem(cp.Minimize(x), constraints).solve(solver=SA_IPM) == np.inf
+
+
+def test_a_point_does_not_drift_out_along_a_face_of_optima():
+    assert not judge(RandomModel(draw_recipe(79490)), SA_IPM).fault
+
+
+def test_a_start_far_off_centre_is_no_stall():
+    """Its slight kinks start with far less complementarity than the row constraints beside them."""
+    assert judge(RandomModel(draw_recipe(60330)), SA_IPM).solved
 
 
 BIG = 1e12

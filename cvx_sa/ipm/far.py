@@ -36,7 +36,8 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
     elif found.status in (Status.OPTIMAL, Status.LIMIT) or _is_proven(path, found.status):
         return first
     inverses, is_contradicted, units = [], False, _units(path, found.status, start.form.columns)
-    for _ in range(ROUNDS):
+    # With a fair answer in hand, an x that keeps growing is only drifting along a face of optima.
+    for _ in range(2 if verdict.status is Status.INACCURATE else ROUNDS):
         program, inverse = balance(path.form.program, path.form.slack(path.point.s / path.point.tau))
         inverses.append(inverse)
         if not norm(np.r_[units, 1 / units, program.h]) < FARTHEST:
@@ -47,6 +48,8 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
         is_contradicted |= found.status in (Status.OPTIMAL, Status.UNBOUNDED)
         is_settled = norm(np.log(units / before)) < np.log(FAR)
         is_settled &= not _is_outside(path, found)
+        if found.status is Status.OPTIMAL and _loses_constants(program, found.x):
+            found = replace(found, status=Status.INACCURATE)
         if is_settled and found.status is Status.INACCURATE:
             is_final = program.is_polyhedral and verdict.status in CERTIFICATES
         elif is_settled and found.status is Status.OPTIMAL:
@@ -68,6 +71,13 @@ def _is_outside(path: Path, found: Solution) -> bool:
     program = path.form.program
     is_claimed = found.status is Status.OPTIMAL and not program.is_polyhedral and path.point.x_size > 1e-6
     return is_claimed and program.violation(found.x) > 1e3 * max(path.tol, 1e-8)
+
+
+def _loses_constants(program: Program, x: Array) -> bool:
+    """Whether x is so large that a linear row holds to the tolerance without regard to its own constant."""
+    linear = slice(program.cones.zero + program.cones.nonneg)
+    excess, constants = program.cones.excess(program.h - program.G @ x)[linear], np.abs(program.h[linear])
+    return bool(((excess > 1e-6 * constants) & (constants > 0)).any())
 
 
 def _is_proven(path: Path, status: Status) -> bool:

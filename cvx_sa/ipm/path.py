@@ -31,7 +31,7 @@ class Path:
         self.iterations = self.idle = 0
         self.quality = self.judge.quality(self.point)
         self.best = self.point, self.previous, self.quality
-        self.least_mu = self.point.mu
+        self.least_mu, self.longest = self.point.mu, 0.0
         self.certificates = dict.fromkeys([Status.INFEASIBLE, Status.UNBOUNDED], (np.inf, self.point))
 
     def follow(self, watch: Watch | None) -> Solution:
@@ -60,13 +60,16 @@ class Path:
                 self.kkt.careful = stray > 1e-4 * self.tol * min(size, 1) * new.tau
         self.previous, self.point, self.quality = old, new, self.judge.quality(new)
         self.iterations += 1
-        self._record(new)
+        self._record(new, 1 - shrink)
         return True
 
-    def _record(self, point: Point) -> None:
+    def _record(self, point: Point, length: float) -> None:
         progress = 1e-16 < point.mu < 0.9 * self.least_mu or self.quality.error < 0.9 * self.best[2].error
         if progress:
             self.least_mu = min(self.least_mu, point.mu)
+        # From a start that is far off centre, the steps are tiny at first but grow steadily.
+        progress |= length > 1.5 * self.longest
+        self.longest = max(self.longest, length)
         if self.quality.rank < self.best[2].rank:
             self.best = point, self.previous, self.quality
         errors = self.judge.infeasibility(point), self.judge.unboundedness(point)
