@@ -162,6 +162,9 @@ HARD = {
     "a bound just below its rows": Recipe("absolute", 77, 23, "minimax", "ridge", seed=317),
     "a maximum in tiny units": Recipe("absolute", 951, 18, "minimax", hard=("tiny objective",), seed=256),
     "a maximum of scaled columns": Recipe("absolute", 186, 15, "minimax", hard=("scaled columns",), seed=533),
+    "large terms that cancel": Recipe(
+        "log", 79, 17, "objective", "l1", "linear", ("column of one row",), seed=228
+    ),
     "constraints in mixed units": Recipe(
         "squares", 114, 11, "objective", "ridge", "linear", ("indicators", "scaled columns"), seed=1631
     ),

@@ -87,7 +87,7 @@ class Objective:
     def _through_constraints(self, metric: Array) -> Array | float:
         """For unknowns without curvature, such as a maximum's bound: their size in the rows' constraints.
 
-        Its rate is that of the other unknowns, or else that of kinks whose slopes would balance the costs.
+        Its rate is that of the other unknowns, and at least that of kinks whose slopes would balance the costs.
         """
         rows = [(each, self._norms[k]) for k, each in self.kinked if each.is_constraint and each.shares_unit]
         if not rows:
@@ -97,10 +97,9 @@ class Objective:
             np.hstack([each.offset for each, _ in rows]),
         )
         held = norms > 0
-        if metric[held].any():
-            return norms * np.median((metric / norms)[held & (metric > 0)])
         price = np.max(np.abs(self.small.q[held]) / np.sqrt(norms[held] * offsets.size), initial=0.0)
-        return norms * price / (np.abs(offsets).mean() or 1.0)
+        usual = np.median((metric / norms)[held & (metric > 0)]) if metric[held].any() else 0.0
+        return norms * max(usual, price / (np.abs(offsets).mean() or 1.0))
 
     def inside(self, x: Array) -> Array:
         return np.clip(x, self.small.lower, self.small.upper)
@@ -182,7 +181,7 @@ class Objective:
 
     def has_fled(self, point: Point) -> bool:
         """Whether x is so large that rounding in the scores would swamp the objective."""
-        return not self.reach(point) <= 1e13 * max(self.origin.size, point.size, abs(point.merit))
+        return not self.reach(point) <= 1e13 * max(self._largest, point.size, abs(point.merit))
 
     def violation(self, point: Point) -> tuple[float, float]:
         """The worst, relative to its own constraint, and what mending them all may add to the objective."""

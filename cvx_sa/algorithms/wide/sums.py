@@ -136,7 +136,10 @@ class KinkedSum:
         excess = np.where(self.low < 0, np.abs(z), z)
         if not self.is_constraint or not (excess > 0).any():
             return 0.0, 0.0
-        scales = np.abs(self.offset) + np.sqrt(self.design.times(sizes**2, squared=True))
+        bounds, terms = np.abs(self.offset), np.sqrt(self.design.times(sizes**2, squared=True))
+        if not self.shares_unit:  # large terms that cancel are little excuse for missing a small bound
+            terms = np.where(bounds > 0, np.clip(100 * bounds, terms / 100, terms), terms)
+        scales = bounds + terms
         worst = float(np.max(excess[excess > 0] / scales[excess > 0]))
         tightening = excess.max() if self.shares_unit else worst * scales
         return worst, 2 * float(np.sum(np.abs(self.multipliers(z)) * tightening))
