@@ -95,6 +95,15 @@ class Term:
         """From gradients in θ, along the first axis, to gradients in x[columns]."""
         return gradients if self._transposed is None else self._transposed @ gradients
 
+    def pull_back_hessian(self, hessian: Array) -> Array:
+        """Where an unknown's parts cancel, as a constant return and its mean do, the rest is rounding noise."""
+        if self._transposed is None:
+            return hessian
+        pulled = self.pull_back(self.pull_back(hessian).T)
+        parts = abs(self._transposed) @ np.sqrt(np.abs(np.diag(hessian)))
+        is_real = np.diag(pulled) > 1e-14 * parts**2
+        return pulled if is_real.all() else pulled * is_real * is_real[:, None]
+
     @cached_property
     def _transposed(self) -> sp.csc_array | None:
         """None in the usual case, where θ is just those unknowns."""

@@ -41,7 +41,7 @@ class ActiveSet:
         self.G_sizes, self.slopes = np.abs(self.G), np.abs(program.q) + program.l1
         self.equality = np.arange(len(program.h)) < program.cones.zero
         # Units: curvature sets them where there is some, and the rows of G elsewhere.
-        root = np.sqrt(self.P.diagonal())
+        root = np.sqrt(np.maximum(self.P.diagonal(), 0.0))
         flat = root == 0
         self.columns = np.where(flat, 0, 1 / root)
         self.rows = reciprocal(self.G_sizes @ self.columns)
@@ -79,6 +79,8 @@ class ActiveSet:
             dual_room = self.slopes + np.abs(Px) + np.abs(z) @ self.G_sizes
             dual_room = self.tol * (dual_room + 1e-3 * (dual_room * columns).max(initial=0) / columns)
             row_sizes = np.abs(p.h) + self.G_sizes @ p.magnitudes(x, columns)
+            if not np.isfinite(dual_room).all():
+                return None
             # The objective's slopes to the right and to the left of x.
             right = gradient + np.where(x >= p.kink, p.l1, -p.l1)
             left = gradient + np.where(x > p.kink, p.l1, -p.l1)

@@ -76,7 +76,7 @@ def solve_subproblem(
             inverses.append(None)
             continue
         columns, gradient = term.columns, term.pull_back(local.gradient)
-        hessian = None if local.hessian is None else term.pull_back(term.pull_back(local.hessian).T)
+        hessian = None if local.hessian is None else term.pull_back_hessian(local.hessian)
         if row is not builder.objective:
             row.constant += term.finish(local.value)
         if term.root:

@@ -36,6 +36,14 @@ class Prices:
 
         return Prices(other.objective, larger(self.sums, other.sums), larger(self.rows, other.rows))
 
+    def lowered_to(self, other: "Prices") -> "Prices":
+        sums = {key: min(price, other.sums[key]) for key, price in self.sums.items()}
+        return Prices(
+            other.objective,
+            sums,
+            {key: min(price, other.rows.get(key, 0.0)) for key, price in self.rows.items()},
+        )
+
 
 @dataclass(frozen=True)
 class Centre:
@@ -77,11 +85,7 @@ class Centre:
     @cached_property
     def scales(self) -> dict[int, float]:
         """What each excess is relative to."""
-        return {
-            bound: self._total(bound, self._magnitudes) + 1e-5 * self._total(bound, self._sensitivities)
-            + abs(self.x[bound]) or 1.0
-            for bound in self._bounds
-        }  # fmt: skip
+        return {bound: size if (size := self.bound_size(bound)) > 1e-150 else 1.0 for bound in self._bounds}
 
     @property
     def finite(self) -> bool:
@@ -94,6 +98,10 @@ class Centre:
             not is_inside(request.term.loss, summary.least, summary.greatest)
             for request, summary in self._pairs
         )
+
+    def bound_size(self, bound: int) -> float:
+        sizes = self._total(bound, self._magnitudes) + 1e-5 * self._total(bound, self._sensitivities)
+        return sizes + abs(self.x[bound])
 
     def tangent(self, k: int) -> tuple[Array, Array]:
         """A term's θ and gradient."""
@@ -123,7 +131,7 @@ class Centre:
         return prices.objective * self.objective + self.penalty(prices) if self.finite else np.inf
 
     def merit_rounding(self, prices: Prices) -> float:
-        sums = sum(price * self.scales[bound] for bound, price in prices.sums.items())
+        sums = sum(price * self.bound_size(bound) for bound, price in prices.sums.items())
         rows = sum(price * self.summaries[k].typical_score for k, price in prices.rows.items())
         return prices.objective * self.rounding + ROUNDING * (sums + rows)
 

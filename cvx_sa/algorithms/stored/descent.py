@@ -21,6 +21,7 @@ class Descent:
         self.estimator, self.tol = estimator, tol
         self.caution = Caution(estimator, tol)
         self.propose = Proposer(self.caution, tol, warm).propose
+        self.stumbled = False  # whether some step has failed, or has had nothing to gain
         self._last: Proposal | None = None
         self._penalties = Prices()
         self._idle, self._least_decrease = 0, np.inf
@@ -48,7 +49,7 @@ class Descent:
         prices = self._merit_prices(proposal)
         predicted = centre.penalty(prices) - proposal.step.change
         noise = centre.merit_rounding(prices) + 0.02 * self.tol * prices.objective * centre.size
-        self._note(proposal, futile=predicted < 50 * noise)
+        self._note(proposal, futile=predicted <= 50 * noise)
         # A step that mends a residual may cost what the subproblem says.
         mending = -2 * min(predicted, 0.0) if proposal.step.status == Status.OPTIMAL else 0.0
         allowed = centre.merit(prices) + noise + mending
@@ -65,6 +66,7 @@ class Descent:
             if attempt == 1 and estimator.pin_violated(centre, trial):
                 return centre
             caution.failed(proposal, attempt)
+            self.stumbled = True
             # The minimiser of the parabola through what is known, shrinking faster after each failure.
             parabola = length * predicted / (rise + 2 * length * predicted) if predicted > 0 else 0.0
             length *= float(np.clip(parabola, 0.1**attempt if np.isfinite(rise) else 0.3, 0.5))
@@ -85,4 +87,5 @@ class Descent:
 
     def _note(self, proposal: Proposal, futile: bool) -> None:
         self._idle = self._idle + 1 if futile and proposal.decrease > self._least_decrease / 2 else 0
+        self.stumbled |= futile
         self._last, self._least_decrease = proposal, min(self._least_decrease, proposal.decrease)

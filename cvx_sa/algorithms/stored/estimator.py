@@ -1,5 +1,6 @@
 """The sampling side of a solve: passes over a stage's rows, and the local models made from them."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,9 +15,9 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.density import density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary, fold
-from cvx_sa.algorithms.stored.stages import Stage, all_rows, stages, tables
+from cvx_sa.algorithms.stored.stages import Stage, all_rows, spaced, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
-from cvx_sa.arrays import Array
+from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.extension import widened
 from cvx_sa.losses.rounding import Rounded
@@ -44,9 +45,19 @@ class Estimator:
     def begin(self, stage: Stage, x: Array, first: bool) -> None:
         self.stage, self.first_stage = stage, first
         for tracker in self.trackers:
+            if first and not tracker.constraint:
+                few = Chunk(tracker.term, self.rows(tracker).take(spaced(self.rows(tracker), 31)))
+                entries = np.abs(dense(few.jacobian(np.ones((tracker.term.scores, few.count)))))
+                tracker.column_sizes = np.sort(entries, axis=0)[few.count // 2]
             tracker.begin_stage(
                 self.rows(tracker).count, first, stage.final, partial(self._some_scores, tracker, x)
             )
+
+    def on(self, stage: Stage) -> "Estimator":
+        """The same trackers on other rows."""
+        other = copy.copy(self)
+        other.stage = stage
+        return other
 
     def rows(self, tracker: Tracker) -> Rows:
         return self.stage.samples[cast(Rows, tracker.term.rows)]
@@ -195,8 +206,7 @@ class Estimator:
 
     def _some_scores(self, tracker: Tracker, x: Array) -> Array:
         rows = self.rows(tracker)
-        spaced = np.arange(0, rows.count, -(-rows.count // 1000))
-        return Chunk(tracker.term, rows.take(spaced)).scores(tracker.term.theta(x))
+        return Chunk(tracker.term, rows.take(spaced(rows))).scores(tracker.term.theta(x))
 
     def _visit_some(self, rows: int) -> None:
         self.monitor.visit(int(min(rows, self.monitor.rows_left)))

@@ -30,7 +30,7 @@ class Summary:
     magnitude: float  # Σ |a row's share|
     sensitivity: float  # by how much the value can change, for each unit of relative error in the scores
     spread: float  # Σ z²
-    typical_score: float  # with its offset counted apart, in the chunk where that is largest
+    typical_score: float  # with what cancels in it counted apart, in the chunk where that is largest
     hessian: Array | None = None
     live: Candidates | None = None
     curved_rows: int = 0  # counted when the curvature is drawn
@@ -98,14 +98,14 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
     chunk, loss = Chunk(request.term, batch), request.term.loss
     z = chunk.scores(request.theta)
     values, slopes = chunk.losses(z)
-    sizes = np.abs(z) + np.abs(chunk.offset)
+    sizes = np.abs(z) + (np.abs(chunk.offset) + request.summand)
     size = float(sizes.sum())
     # A kinked loss can move at its full weight, whichever side a row is on now.
     steepest = chunk.weight if isinstance(loss, KinkedLoss) else np.abs(slopes)
     sensitivity = float(
         np.vdot(np.broadcast_to(steepest, z.shape), sizes) if np.ndim(steepest) else steepest * size
     )
-    typical = max(size / z.size, request.summand)
+    typical = size / z.size
     value = float(values.sum()) + 0 * size  # a NaN score must show even where the loss ignores it
     least, greatest = score_range(loss, z)
     found: dict[str, Any] = {"least": least, "greatest": greatest}

@@ -5,7 +5,6 @@ and gradient exactly, and the solutions before keep its Hessian up to date. With
 follows the whole much further than a quadratic does.
 """
 
-import copy
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -127,9 +126,7 @@ class Guide:
         if self._last is None:  # it will be read many times, so a copy pays
             samples = {rows: Rows(own.slice(0, own.count)) for rows, own in self._stage.samples.items()}
             self._stage = replace(self._stage, samples=samples)
-        sampler = copy.copy(estimator)
-        sampler.stage = self._stage
-        return sampler
+        return estimator.on(self._stage)
 
     def _measure_errors(self, estimator: Estimator, sampler: Estimator, centre: Centre) -> None:
         requests, last = [Request(each.term, each.theta) for each in centre.requests], self._last

@@ -150,6 +150,8 @@ class Search:
             if (result := self._verdict(centre, proposal, steps, descent.ratio(proposal))) is not None:
                 return result
             following = descent.advance(proposal, judge.wants_confirmation and (close or judge.is_cheap))
+            if descent.stumbled:
+                judge.note_stumble(centre)
             if following is None or (descent.stalled or steps >= MAX_STEPS) and not self._runs_to_a_budget:
                 break
             centre = following

@@ -76,6 +76,11 @@ def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) ->
     yield all_rows(terms)
 
 
+def spaced(rows: Rows, most: int = PILOT_ROWS) -> Array:
+    """The indices of a few rows from all over."""
+    return np.arange(0, rows.count, -(-rows.count // most))
+
+
 def _sample(rows: Rows, size: int, rng: np.random.Generator, monitor: Monitor) -> Rows:
     monitor.visit(size)
     return rows.sample(_one_from_each_stretch(rows.count, size, rng))

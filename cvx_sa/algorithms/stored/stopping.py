@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.centre import ROUNDING, Centre, Prices
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.algorithms.stored.resolution import least_move
 from cvx_sa.model import Model
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35% too large
@@ -21,12 +22,16 @@ class Judge:
         self.proof: Proposal | None = None  # the latest sound proposal, whose duals are returned
         self._before: Proposal | None = None
         self.scale = 0.0  # the objective's magnitude at the start
+        self._prices = Prices()  # the lowest so far: a constraint that can only just be met has wild ones
+        self._least_move: Centre | None = None
+        self._has_stumbled = False
         self._floor = _floor(estimator.model)
         self._lower = -np.inf  # a true bound on the optimum
 
     def hear(self, proposal: Proposal) -> None:
         if proposal.restoring or not proposal.sound:
             return
+        self._prices = proposal.prices if self.proof is None else self._prices.lowered_to(proposal.prices)
         self._before, self.proof = self.proof, proposal
         if all(tracker.bounds_below for tracker in self.estimator.trackers):
             self._lower = max(self._lower, proposal.centre.objective + proposal.step.least_change)
@@ -36,6 +41,11 @@ class Judge:
 
     def note_scale(self, centre: Centre) -> None:
         self.scale = self.scale or centre.magnitude
+
+    def note_stumble(self, centre: Centre) -> None:
+        """A step has failed, which may be because there is nothing left to resolve."""
+        if not self._has_stumbled:
+            self._has_stumbled, self._least_move = True, least_move(self.estimator, centre.x)
 
     def is_solved(self, centre: Centre) -> bool:
         return (
@@ -58,7 +68,7 @@ class Judge:
 
     def tolerance(self, centre: Centre) -> float:
         """An optimum of zero has no size of its own, so there it is the rounding error."""
-        noise = 1e3 * self.rounding(centre)
+        noise = max(1e3 * self.rounding(centre), self._resolution)
         if (
             self.tol
             and abs(centre.objective) <= max(noise, 1e-24 * self.scale)
@@ -67,9 +77,13 @@ class Judge:
             return max(noise, ZERO * self.scale)
         return self.tol * centre.size
 
+    @property
+    def _resolution(self) -> float:
+        return 0.0 if self._least_move is None else self._least_move.merit_rounding(self._prices) / ROUNDING
+
     def rounding(self, centre: Centre) -> float:
         """In the objective, and in the constraints that hold it up."""
-        return centre.rounding if self.proof is None else centre.merit_rounding(self.proof.prices)
+        return centre.merit_rounding(self._prices)
 
     def estimate(self, centre: Centre) -> float:
         """The gap, if the smooth terms' curvature holds as far as the optimum."""
@@ -80,7 +94,9 @@ class Judge:
             return centre.objective - self._floor
         if self._lower > -np.inf:
             fall = -proof.step.least_change if proof.centre is centre else np.inf
-            return abs(min(centre.objective - self._lower, fall) + centre.repair_cost(proof.prices))
+            # An earlier bound is only as exact as the objective was then, and may even lie above this one.
+            repair = centre.repair_cost(proof.prices)
+            return min(abs(centre.objective - self._lower + repair), abs(fall + repair))
         if proof.centre is not centre:
             return np.inf
         return SAFETY * abs(centre.repair_cost(proof.prices) - proof.step.least_change)
@@ -137,9 +153,15 @@ class Judge:
     def residual(self, centre: Centre) -> float:
         """The worst violation, relative to its own constraint."""
         worst = [centre.small.violation(centre.x)]
-        worst += [excess / centre.scales[bound] for bound, excess in centre.excesses.items()]
+        least = self._least_move
+        worst += [
+            excess / centre.scales[bound]
+            for bound, excess in centre.excesses.items()
+            if least is None or excess > least.bound_size(bound)
+        ]
         for k, summary in enumerate(centre.summaries):
-            if summary.excess and (live := self.estimator.live_rows(centre, k)) is not None:
+            is_violated = summary.excess > (0.0 if least is None else least.summaries[k].typical_score)
+            if is_violated and (live := self.estimator.live_rows(centre, k)) is not None:
                 x, rows = centre.x[live.columns], np.flatnonzero(live.scores > 0)
                 matrix, scores = live.jacobians[0][rows], live.scores[rows]
                 sizes = abs(matrix) @ (np.abs(x) + 1e-6 * np.abs(centre.x).max()) + np.abs(

@@ -5,7 +5,6 @@ steps on the loss with its kink slightly rounded find such slopes, without holdi
 then take up what is left of the imbalance.
 """
 
-import copy
 from dataclasses import replace
 from typing import cast
 
@@ -45,7 +44,7 @@ def bound_at_ties(
         return None
     if not all(_has_distinct_ties(estimator, centre, k) for k in tied):
         return None
-    scratch = copy.copy(estimator)
+    scratch = estimator.on(estimator.stage)
     scratch.trackers = [replace(tracker, effort=1.0) for tracker in estimator.trackers]
     for k in tied:
         tracker, width = scratch.trackers[k], WIDTH * (centre.summaries[k].typical_score or 1.0)

@@ -48,6 +48,7 @@ class Tracker:
     well_conditioned: bool | None = None  # whether single precision holds the metric, once that is known
     even: bool = False  # whether a sample found all rows alike, so that no sketch is needed
     gram: Array | None = None  # the metric of the damping
+    column_sizes: Array | float = 0.0  # of the data, for each entry of θ
     effort: float = 1.0  # multiplies the sizes of the samples
     approaching: bool = False  # whether a hinge is stood in for by its density
     density: Density | None = None
@@ -115,7 +116,9 @@ class Tracker:
         """For a warm start on the same rows. The term is `factor` times the old one, unless that is 0."""
         used = self.term if term is self.original else replace(term, loss=self.term.loss)
         if not factor:
-            return Tracker(term, used, True, self.metric, well_conditioned=False)
+            return Tracker(
+                term, used, True, self.metric, well_conditioned=False, column_sizes=self.column_sizes
+            )
         metric, density = self.metric, self.density
         if self.smooth and metric is not None:
             metric = factor * metric
@@ -183,7 +186,7 @@ class Tracker:
             single=self._single_will_do(count, whole=final and curvature_rows == np.inf),
             live_rows=live_rows,
             tied_rows=TIES_PER_LIVE_ROW[self.keeps_ties] * live_rows,
-            summand=self._summand(theta),
+            summand=float(np.max(np.abs(theta) * self.column_sizes)),
             steepness=steepness,
             step=term.coefficients @ step if step is not None and self.asymptotic and final else None,
         )
@@ -246,11 +249,6 @@ class Tracker:
             chosen.threshold == np.inf,
             chosen.is_crowded,
         )
-
-    def _summand(self, theta: Array) -> float:
-        if self.metric is None or self.smooth or self.constraint:
-            return 0.0
-        return float(np.sqrt(np.max(theta**2 * np.diag(self.metric)) / self.all_rows))
 
     def _wants_metric(self, refresh: bool, restarting: bool, rows: float, count: int) -> bool:
         """Where rows are all alike, a large sample's metric serves for all of them."""

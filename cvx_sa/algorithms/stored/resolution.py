@@ -1,0 +1,52 @@
+"""The least objective that can be told from zero, where the data alone sets no scale.
+
+A portfolio's risk has no offsets, so at a riskless point the scores, their rounding errors and the objective
+all vanish together. The scale then comes from the constraints: each unknown has a natural size, and is known
+only to a small share of it.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.draw import Request
+from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.stages import Stage, spaced, tables
+from cvx_sa.arrays import Array
+from cvx_sa.ipm.program import Program
+from cvx_sa.losses.piecewise_linear import Linear, Maximum
+from cvx_sa.model import Term
+
+RESOLUTION = 1e-13  # of an unknown's natural size
+ROUNDS = 3  # in which sizes spread from one constraint to the next
+
+
+def least_move(estimator: Estimator, x: Array) -> Centre | None:
+    """The model at the least move from the origin that counts. None if some term has a scale of its own."""
+    small, terms = estimator.model.small, estimator.model.terms
+    if not all(map(_vanishes_at_origin, terms)):
+        return None
+    move = RESOLUTION * _natural_sizes(small, x) * estimator.rng.uniform(-1, 1, small.size)
+    requests = [Request(term, term.theta(move)) for term in terms]
+    glimpse = estimator.on(Stage({rows: rows.sample(spaced(rows)) for rows in tables(terms)}, 0.0))
+    summaries = glimpse.fold_all(requests, counted=False)
+    return Centre(replace(small, kink=np.zeros(small.size)), move, requests, summaries)
+
+
+def _vanishes_at_origin(term: Term) -> bool:
+    is_zero_at_zero = term.loss.least_is_zero or isinstance(term.loss, Linear | Maximum)
+    return is_zero_at_zero and term.offset == 0.0 and not term.shift.any()
+
+
+def _natural_sizes(small: Program, x: Array) -> Array:
+    """How far each unknown can move before it outweighs the rest of some constraint. It follows the units."""
+    G, bounds = abs(sp.coo_array(small.G)).tocoo(), np.abs([small.lower, small.upper])
+    bound, sizes = np.where(bounds > 0, bounds, np.inf).min(axis=0), np.zeros(small.size)
+    for _ in range(ROUNDS):
+        rows, reach = (np.abs(small.h) + G @ sizes)[G.row], bound.copy()
+        np.minimum.at(reach, G.col[rows > 0], (rows / G.data)[rows > 0])
+        sizes = np.where((sizes == 0) & (reach < np.inf), reach, sizes)
+    sizes = np.maximum(sizes, np.abs(x))
+    return sizes if sizes.any() else np.ones(small.size)

@@ -1,0 +1,82 @@
+"""Optima at which the scores vanish, so that the data gives the objective no scale."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+
+from cvx_sa import SA_IPM
+
+ROWS = 2500
+RISKS = {
+    "deviation": lambda gains, mean: cp.norm(gains - mean) / np.sqrt(ROWS),
+    "absolute deviation": lambda gains, mean: cp.mean(cp.abs(gains - mean)),
+    "semivariance": lambda gains, mean: cp.sum_squares(cp.neg(gains - mean)) / ROWS,
+    "cvar": lambda gains, _: cp.cvar(-gains, 0.9),
+    "worst": lambda gains, _: cp.max(-gains),
+}
+
+
+def portfolio(risk, cash=None, unit=1.0):
+    returns = 0.01 + 0.1 * np.random.default_rng(0).normal(size=(ROWS, 4))
+    if cash is not None:
+        returns[:, 0] = cash
+    w = cp.Variable(4, nonneg=True)
+    mean = unit * returns.mean(axis=0) @ w
+    return w, RISKS[risk](unit * returns @ w, mean), mean
+
+
+def solved(objective, constraints):
+    problem = cp.Problem(cp.Minimize(objective), constraints)
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL
+    return problem
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1.0, 1e9])
+@pytest.mark.parametrize("risk", RISKS)
+def test_the_least_risk_is_to_stay_out(risk, unit):
+    w, measure, _ = portfolio(risk, unit=unit)
+    solved(measure, [cp.sum(w) <= 1])
+    assert w.value == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize("cash", [0.0, 0.001])
+@pytest.mark.parametrize("risk", RISKS)
+def test_the_least_risk_is_all_in_cash(risk, cash):
+    w, measure, _ = portfolio(risk, cash)
+    solved(measure, [cp.sum(w) == 1])
+    assert w.value == pytest.approx([1, 0, 0, 0], abs=1e-7)
+
+
+@pytest.mark.parametrize("risk", ["absolute deviation", "semivariance", "cvar"])
+def test_a_limit_of_no_risk(risk):
+    w, measure, mean = portfolio(risk, cash=0.0 if risk == "cvar" else 0.001)
+    problem = solved(-mean, [cp.sum(w) == 1, measure <= 0])
+    assert w.value == pytest.approx([1, 0, 0, 0], abs=1e-7)
+    assert problem.solver_stats.extra_stats.gap < 1e-10
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_mean_and_variance_with_a_riskless_asset(seed):
+    """Centring leaves its column as rounding noise, of either sign."""
+    rng, w = np.random.default_rng(seed), cp.Variable(3, nonneg=True)
+    returns = np.column_stack([np.full(ROWS, 0.01), 0.03 + 0.2 * rng.normal(size=(ROWS, 2))])
+    mean, covariance = returns.mean(axis=0), np.cov(returns[:, 1:].T, bias=True)
+    problem = solved(cp.sum_squares(returns @ w - mean @ w) / ROWS - mean @ w, [cp.sum(w) <= 1])
+    excess = mean[1:] - 0.01
+    assert problem.value == pytest.approx(-0.01 - excess @ np.linalg.solve(covariance, excess) / 4, rel=1e-8)
+
+
+def test_a_tiny_optimum_in_a_loose_box_is_not_taken_for_zero():
+    X, w = 1e6 * np.random.default_rng(0).normal(size=(ROWS, 1)), cp.Variable(1)
+    problem = solved(cp.sum_squares(cp.pos(X @ w)) - cp.sum(w), [w <= 1e9, w >= -1e9])
+    assert problem.value == pytest.approx(-0.25 / np.sum(np.maximum(X, 0) ** 2), rel=1e-8, abs=0)
+
+
+@pytest.mark.parametrize("noise", [1e-3, 1e-6, 1e-9])
+def test_the_norm_of_a_nearly_exact_fit(noise):
+    rng, w = np.random.default_rng(0), cp.Variable(4)
+    X = rng.normal(size=(ROWS, 4))
+    y = X @ np.arange(4) + noise * rng.normal(size=ROWS)
+    least = np.sqrt(np.linalg.lstsq(X, y)[1][0])
+    assert solved(cp.norm(X @ w - y), []).value == pytest.approx(least, rel=1e-8, abs=1e-13)
