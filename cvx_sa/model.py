@@ -96,7 +96,7 @@ class Term:
         return gradients if self._transposed is None else self._transposed @ gradients
 
     def pull_back_hessian(self, hessian: Array) -> Array:
-        """Where an unknown's parts cancel, as a constant return and its mean do, the rest is rounding noise."""
+        """Where an unknown's parts cancel, as a fixed return and its mean do, what is left is noise."""
         if self._transposed is None:
             return hessian
         pulled = self.pull_back(self.pull_back(hessian).T)

@@ -177,6 +177,8 @@ def test_ctrl_c_in_a_pass_ends_it_and_leaves_no_threads(monkeypatch):
     monkeypatch.setattr(stored.Rows, "slice", interrupting)
     with pytest.raises(KeyboardInterrupt):
         weighted_fit(data(X), Y, WEIGHTS).solve(solver=SA_IPM, threads=2)
+    for thread in set(threading.enumerate()) - before:  # one that was just starting ends by itself
+        thread.join(1)
     assert len(read) < 20 and set(threading.enumerate()) <= before
 
 

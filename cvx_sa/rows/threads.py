@@ -61,8 +61,10 @@ class Workers:
 
     def sum(self, function: Callable[[T], R], items: Sequence[T]) -> R:
         """The calling thread works too: one that only woke to collect results would interrupt the others."""
-        with self._bar(len(items)) as bar:
-            job = _OrderedSum(function, items, 2 * self.threads, bar)
+        with (
+            self._bar(len(items)) as bar,
+            (job := _OrderedSum(function, items, 2 * self.threads, bar)).guard(),
+        ):
             others = range(min(self.threads, len(items)) - 1)
             helpers = [self._pool.submit(job.work) for _ in others] if self._pool else []
             job.work()
@@ -91,10 +93,16 @@ class _OrderedSum:
         self.total: Any = None
 
     def work(self) -> None:
-        try:
+        with self.guard():
             while (place := self._begin()) < len(self._items):
                 self._add(place, self._function(self._items[place]))
-        except BaseException:  # Ctrl-C too
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """An error or Ctrl-C in one thread stops the others."""
+        try:
+            yield
+        except BaseException:
             with self._change:
                 self._failed = True
                 self._change.notify_all()

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.step.subproblem import nearest_feasible
 from cvx_sa.ipm import solver
@@ -21,10 +19,6 @@ def solve_small(small: Program, monitor: Monitor, tol: float, previous: Result |
     warm = previous.memory if previous is not None and isinstance(previous.memory, Solution) else None
     with serial_blas:
         found = solver.solve(small, tol, warm=warm, watch=watch)
-        if found.status not in (Status.OPTIMAL, Status.LIMIT) and not small.is_polyhedral:
-            # Given an origin, the core balances each cone there, which can find what the units had hidden.
-            balanced = solver.solve(replace(small, origin=np.zeros(small.size)), tol, watch=watch)
-            found = balanced if balanced.status == Status.OPTIMAL else found
         if found.status == Status.LIMIT and small.violation(found.x) > STORED_TOL:
             x = nearest_feasible(small, found.x, 1e-9).x
             found = replace(found, x=x, objective=small.objective(x))
