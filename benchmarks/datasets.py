@@ -1,4 +1,4 @@
-"""The data of the benchmarks: seeded synthetic tables, and three real ones.
+"""The data of the benchmarks: seeded synthetic tables, and some real ones.
 
 The first column of a dense table of features is all ones. It stands for the intercept and is penalised
 like any other column, which every peer can do.
@@ -31,6 +31,25 @@ TABLES = {
         ["morekids", "gender1", "gender2", "afam", "hispanic", "other"],
     ),
     "diamonds": (("ggplot2", "diamonds"), "price", ["carat", "depth", "table"], ["cut", "color", "clarity"]),
+    "movies": (
+        ("ggplot2movies", "movies"),
+        "rating",
+        [
+            "year",
+            "length",
+            "votes",
+            "Action",
+            "Animation",
+            "Comedy",
+            "Drama",
+            "Documentary",
+            "Romance",
+            "Short",
+        ],
+        [],
+    ),
+    "lectures": (("lme4", "InstEval"), "y", ["service"], ["studage", "lectage", "dept"]),
+    "wages": (("AER", "CPSSW8"), "earnings", ["age"], ["gender", "region", "education"]),
 }
 
 
