@@ -96,10 +96,10 @@ def minimise(newton: Newton, point: Point, tol: float, budget: Budget) -> tuple[
             objective.stiffen(now.point)
             now = measure(objective, objective.reread(now.point))
             progress.new_round()
-        forcing = _forcing(objective, now, tol)
+        forcing, is_last = _forcing(objective, now, tol)
         point = newton.step(now.point, now.residual, forcing)
         # A step only updates the scores. They are computed anew wherever the solve may end.
-        if forcing * now.error <= tol or (now := measure(objective, point)).error <= tol:
+        if is_last or (now := measure(objective, point)).error <= tol:
             now = measure(objective, objective.at(point.x))
         budget.monitor.record(now.point.value, now.gap, now.violation, newton.damping, budget.rows)
         best = better(now, best, tol)
@@ -126,9 +126,16 @@ def _settled(objective: Objective, now: Measured, tol: float) -> bool:
     )
 
 
-def _forcing(objective: Objective, now: Measured, tol: float) -> float:
-    """Linear systems are solved loosely far from the solution, and no better than the tolerance needs."""
+def _forcing(objective: Objective, now: Measured, tol: float) -> tuple[float, bool]:
+    """Linear systems are solved loosely far from the solution, and no better than the tolerance needs.
+
+    Also whether the step is meant to be the last.
+    """
     error = now.descent / now.scale
     if objective.kinked or not error > 0:
-        return 0.1
-    return min(0.1, max(error**0.5, 0.2 * tol / error))
+        return 0.1, False
+    # Under a ridge, the gap is quadratic in the residual.
+    is_square = objective.P.nnz and objective.descent_left(now.point, now.residual / 10) < now.descent / 90
+    enough = (0.2 * tol / error) ** (0.5 if is_square else 1)
+    forcing = min(0.1, max(error**0.5, enough))
+    return forcing, forcing <= 2 * enough

@@ -87,7 +87,7 @@ class Objective:
     def _through_constraints(self, metric: Array) -> Array | float:
         """For unknowns without curvature, such as a maximum's bound: their size in the rows' constraints.
 
-        Its rate is that of the other unknowns, and at least that of kinks whose slopes would balance the costs.
+        Its rate is that of the other unknowns, and at least that of kinks that would balance the costs.
         """
         rows = [(each, self._norms[k]) for k, each in self.kinked if each.is_constraint and each.shares_unit]
         if not rows:
