@@ -3,6 +3,7 @@
 import cvxpy as cp
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 from cvx_sa import SA_IPM
 
@@ -22,10 +23,10 @@ def solved(objective, constraints=()):
     return problem
 
 
-@pytest.mark.parametrize("discrete", [False, True])
-def test_a_rare_class_is_never_predicted_and_the_duals_prove_it(discrete):
+@pytest.mark.parametrize("held", [np.asarray, np.sign, lambda X: sp.csr_array(np.sign(X))])
+def test_a_rare_class_is_never_predicted_and_the_duals_prove_it(held):
     X, latent = table()
-    X, y = np.sign(X) if discrete else X, np.where(latent > np.quantile(latent, 0.97), 1.0, -1.0)
+    X, y = held(X), np.where(latent > np.quantile(latent, 0.97), 1.0, -1.0)
     w, b, slack = cp.Variable(6), cp.Variable(), cp.Variable(ROWS)
     margins = cp.multiply(y, X @ w + b) >= 1 - slack
     problem = solved(cp.sum(slack) + cp.sum_squares(w) / 2, [margins, slack >= 0])

@@ -43,15 +43,16 @@ class Selection:
         return self._array.take(self._indices[rows], axis=0)
 
 
+def is_in_memory(array: Any) -> bool:
+    """Whether it is a NumPy array that no file stands behind."""
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return isinstance(array, np.ndarray)
+
+
 def gathers_quickly(array: Any) -> bool:
     """Whether it is a matrix in memory with each row in one piece."""
-    if not (
-        isinstance(array, np.ndarray) and array.ndim == 2 and array.flags.c_contiguous and array.flags.aligned
-    ):
-        return False
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array.base is None
+    return is_in_memory(array) and array.ndim == 2 and array.flags.c_contiguous and array.flags.aligned
 
 
 class CsrReader:

@@ -35,9 +35,9 @@ class Density:
         return bool(8 * left < live_rows or left > 0.6 * crossings)
 
 
-def density(band: Candidates, chunk: Chunk, typical_score: float, factor: float) -> Density | None:
+def density(band: Candidates, chunk: Chunk, spread: float, factor: float) -> Density | None:
     """From the rows nearest the kink. Each has a bandwidth in proportion to its reach, so that the few rows
-    of a rare column all count."""
+    of a rare column all count, but seldom one wider than the scores' `spread`."""
     minority = min(int(np.sum(band.scores > 0)), int(np.sum(band.scores < 0)))
     if minority < FEWEST_PER_UNKNOWN * len(chunk.term.shift) or np.mean(band.keys <= TIE) > MOST_TIES:
         return None
@@ -46,6 +46,6 @@ def density(band: Candidates, chunk: Chunk, typical_score: float, factor: float)
     if threshold <= TIE:
         return None
     weight = factor * np.broadcast_to(chunk.weight, chunk.count)
-    widths = np.minimum(threshold * band.reaches, np.maximum(np.abs(band.scores), typical_score))
+    widths = np.minimum(threshold * band.reaches, np.maximum(np.abs(band.scores), spread))
     curvature = (band.keys <= threshold) * weight / (2 * widths)
     return Density(chunk.gram(curvature), float(curvature.sum() / weight.mean() ** 2))

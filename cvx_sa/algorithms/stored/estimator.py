@@ -89,9 +89,8 @@ class Estimator:
             if tracker.approaching and (band := centre.summaries[k].live) is not None:
                 chunk = Chunk(tracker.term, self.rows(tracker).take(band.indices))
                 self._visit_some(chunk.count)
-                tracker.density = density(
-                    band, chunk, centre.summaries[k].typical_score, self.factor(tracker)
-                )
+                spread = float(np.sqrt(centre.summaries[k].spread / tracker.all_rows))
+                tracker.density = density(band, chunk, spread, self.factor(tracker))
                 tracker.approaching = tracker.density is not None
         return centre
 

@@ -17,6 +17,7 @@ from cvx_sa.algorithms.stored.feasibility import constraints_of
 from cvx_sa.algorithms.stored.guide import Guide
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rays import falls_without_limit, has_endless_tail
+from cvx_sa.algorithms.stored.repeats import Repeats
 from cvx_sa.algorithms.stored.small import solve_small
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
@@ -44,7 +45,10 @@ def solve_stored(model: Model, options: Options, previous: Result | None = None)
     if not model.terms:
         return solve_small(model.small, monitor, tol, previous)
     with workers(options.threads, options.verbose) as pool:
-        return Search(model, monitor, pool, tol).run(previous)
+        memory = previous.memory if previous is not None else None
+        repeats = Repeats.of(model, memory.repeats if isinstance(memory, Memory) else None, monitor, pool)
+        result = repeats.spread(model, Search(repeats.merged(model), monitor, pool, tol).run(previous))
+    return replace(result, memory=result.memory and replace(result.memory, repeats=repeats))
 
 
 class Search:
