@@ -88,8 +88,11 @@ class Form:
         return int(np.flatnonzero(self.order == row)[0])
 
     def _equilibrate(self, G: Matrix, curvature: Array, spreads: list[Array]) -> tuple[Array, Array]:
+        slopes = np.abs(self.program.q) + self.program.l1
         for hinges, spread in zip(self.program.hinges, spreads, strict=True):
-            if hinges.weight is not None and hinges.row is not None:
+            if hinges.weight is not None and hinges.row is None:
+                slopes += hinges.weight.sum() * spread  # in a centred column, q is only the rounding of these
+            elif hinges.weight is not None and hinges.row is not None:
                 row = np.arange(G.shape[0])[:, None] == self._joined_row(hinges.row)
                 addition = hinges.weight.sum() * spread[None]
                 G = abs(G) + (
@@ -98,7 +101,6 @@ class Form:
         if self.units is not None:
             terms = self.cones.pool(abs(G) @ self.units, np.maximum)
             return reciprocal(terms), self.units
-        slopes = np.abs(self.program.q) + self.program.l1
         if self.program.origin is not None:  # near the optimum, q is only the rounding of such terms
             slopes = np.maximum(slopes, np.abs(curvature * self.program.origin))
         proxies = [*spreads, np.sqrt(np.abs(curvature)), slopes]

@@ -2,12 +2,14 @@
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components
 
-from cvx_sa.arrays import Array, Matrix
+from cvx_sa.arrays import Array, Matrix, dense
 from cvx_sa.ipm.cones.product import Product
 
 GEOMETRIC_PASSES = 4
 PASSES = 20
+FAINT = 1e-6  # above the rounding of data in single precision
 
 
 def typical(values: Array) -> float:
@@ -46,21 +48,53 @@ def equilibrate(G: Matrix, proxies: Array, cones: Product) -> tuple[Array, Array
     Unlike Ruiz's maxima, these means have one fixed point, so the user's units drop out. Each row of
     `proxies` holds the column sizes of another block (of the objective, or hinges), and has its own factor.
     """
-    m = G.shape[0]
     if sp.issparse(G):
         squared = sp.vstack([G, sp.csr_array(proxies)], format="csr", dtype=float) ** 2
         squared.eliminate_zeros()
+    else:
+        squared = np.vstack([G, proxies]) ** 2
+    rows, columns = _squared_factors(_without_noise(squared, cones), cones)
+    return np.sqrt(rows[: G.shape[0]]), np.sqrt(columns)
+
+
+def _without_noise(squared: Matrix, cones: Product) -> Matrix:
+    """A mean square would blow up rounding errors, such as the means of centred columns, to order 1.
+
+    An entry is noise if it is faint in its row, both as given and in the units that the others settle.
+    """
+    if not squared.size:
+        return squared
+    largest, (row, column) = dense(squared.max(axis=1)).ravel(), squared.nonzero()
+    values = squared[row, column]
+    is_faint = values < FAINT**2 * largest[row]
+    if not is_faint.any():
+        return squared
+
+    def only(kept: Array) -> Matrix:
+        matrix = sp.csr_array((values[kept], (row[kept], column[kept])), squared.shape)
+        return matrix if sp.issparse(squared) else matrix.toarray()
+
+    rows, columns = _squared_factors(only(~is_faint), cones)
+    m, n = squared.shape
+    cone, unknown = cones.pool(np.arange(m), np.maximum)[row], m + column
+    links = sp.coo_array((values[~is_faint], (cone[~is_faint], unknown[~is_faint])), (m + n, m + n))
+    group = connected_components(links.sign(), directed=False)[1]
+    is_settled = group[cone] == group[unknown]
+    return only(~(is_faint & is_settled & (values * rows[row] * columns[column] < FAINT**2)))
+
+
+def _squared_factors(squared: Matrix, cones: Product) -> tuple[Array, Array]:
+    if sp.issparse(squared):
         present, logs = squared.sign(), squared.copy()
         logs.data = np.log(logs.data)
     else:
-        squared = np.vstack([G, proxies]) ** 2
         present = np.sign(squared)
         logs = np.log(np.where(present, squared, 1))
     pool, across, down = cones.pool, present.T, squared.T
     row_counts, column_counts = np.maximum(pool(present.sum(axis=1)), 1), np.maximum(present.sum(axis=0), 1)
 
     # Geometric means cross many orders of magnitude quickly, but rounding noise in G would mislead them.
-    row_logs, column_logs, columns = logs.sum(axis=1), logs.sum(axis=0), np.zeros(G.shape[1])
+    row_logs, column_logs, columns = logs.sum(axis=1), logs.sum(axis=0), np.zeros(squared.shape[1])
     for _ in range(GEOMETRIC_PASSES):
         rows = -pool(row_logs + present @ columns) / row_counts
         columns = -(column_logs + across @ rows) / column_counts
@@ -70,4 +104,4 @@ def equilibrate(G: Matrix, proxies: Array, cones: Product) -> tuple[Array, Array
         previous, columns = columns, reciprocal(down @ rows / column_counts)
         if np.abs(columns / previous - 1).max(initial=0) < 0.1:
             break
-    return np.sqrt(rows[:m]), np.sqrt(columns)
+    return rows, columns

@@ -1,0 +1,39 @@
+"""The means of centred columns are rounding noise, which must not set the units of a solve."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+
+from cvx_sa import SA_IPM
+
+
+def standardised(rows, dtype):
+    """With a response that is always positive, so at the start every row pulls the same way."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, 6)).astype(dtype)
+    X = ((X - X.mean(axis=0)) / X.std(axis=0)).astype(float)
+    return X, 100 + X @ np.arange(6) + rng.normal(size=rows)
+
+
+def assert_agrees(problem):
+    expected = problem.solve(solver=cp.CLARABEL, tol_gap_rel=1e-10, tol_gap_abs=1e-10)
+    problem.solve(solver=SA_IPM, warm_start=False)
+    assert problem.status == cp.OPTIMAL
+    assert problem.objective.value == pytest.approx(expected, rel=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("loss", [cp.abs, cp.huber, lambda r: cp.maximum(0.9 * r, -0.1 * r)])
+@pytest.mark.parametrize("group_penalty", [0, 0.01])
+def test_robust_regression_on_standardised_columns(dtype, loss, group_penalty):
+    (X, y), w, b = standardised(400, dtype), cp.Variable(6), cp.Variable()
+    penalty = group_penalty and group_penalty * (cp.norm(w[:2]) + cp.norm(w[2:]))
+    assert_agrees(cp.Problem(cp.Minimize(cp.mean(loss(y - X @ w - b)) + penalty)))
+
+
+@pytest.mark.parametrize("loss", [cp.abs, cp.square])
+@pytest.mark.parametrize("penalty", [cp.tv, lambda w: cp.norm(w[:2]) + cp.norm(w[2:])])
+def test_a_constraint_on_the_mean_prediction(loss, penalty):
+    (X, y), w, b = standardised(400, np.float64), cp.Variable(6), cp.Variable()
+    objective = cp.mean(loss(y - X @ w - b)) + 0.01 * penalty(w)
+    assert_agrees(cp.Problem(cp.Minimize(objective), [cp.mean(X @ w + b) >= 100.5]))
