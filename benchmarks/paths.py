@@ -18,7 +18,7 @@ from sklearn.linear_model import lasso_path
 from benchmarks import race
 from benchmarks.families import make
 from benchmarks.peers import MANY, by_column
-from benchmarks.timing import duration, print_header, print_row, solve_cold, timed, times
+from benchmarks.timing import QUICK, REPEATS, duration, print_header, print_row, solve_cold, timed, times
 from cvx_sa import SA_IPM
 
 POINTS = 50
@@ -84,6 +84,13 @@ def our_path(instance):
     return timed(lambda: np.array([solve(value) for value in penalties(instance)]))
 
 
+def quickest_path(instance):
+    """A quick run is repeated, as a peer's is."""
+    runs = [our_path(instance)]
+    runs += [our_path(instance) for _ in range(REPEATS - 1 if runs[0][0] < QUICK else 0)]
+    return min(runs, key=lambda run: run[0])
+
+
 def judge(instance, best):
     """The worst error of a path at the checked points."""
     points = {k: at(instance, penalties(instance)[k]) for k in CHECKED}
@@ -106,11 +113,11 @@ def main(arguments=None):
         small, instance = make(name, rows=settings.rows // 20), make(name, rows=settings.rows)
         seconds, path = our_path(small)
         heats = race.heat(peers, small, judge(small, path), settings.cap_ratio * seconds)
-        seconds, path = our_path(instance)
+        seconds, path = quickest_path(instance)
         cold = {k: solve_cold(at(instance, penalties(instance)[k]), repeats=1) for k in CHECKED}
         cold_seconds = POINTS * np.mean([run.seconds for run in cold.values()])
         error = judge(instance, {k: run.w for k, run in cold.items()})
-        peer = race.final(peers, heats, instance, error, settings.cap_ratio * seconds)[0]
+        peer = race.final(peers, heats, instance, error, max(settings.cap_ratio * seconds, race.LEAST_CAP))[0]
         speedup = ("" if peer.verdict == "reached" else "> ") + times(peer.seconds / seconds)
         print_row(
             *(name, f"{instance.rows:,} × {instance.features}", duration(seconds)),

@@ -12,6 +12,7 @@ from benchmarks.timing import QUICK, REPEATS, capped, duration
 ACCURACY = 1e-6
 TOLERANCES = tuple(10.0**-k for k in range(-1, 13))
 FIRST = TOLERANCES.index(0.1)
+LEAST_CAP = 0.6  # seconds; a peer's first run at full size can be several times its best
 FINALISTS = 8  # a peer this many times slower than the best in the heat does not run at full size
 
 

@@ -89,7 +89,7 @@ def measure(name, peers, label, variant, settings):
     memory_share = peak_bytes(instance) / data_bytes if settings.set == "main" else None
     product_seconds = min(timed(X.__matmul__, np.ones(instance.features))[0] for _ in range(3))
 
-    cap = min(settings.cap, settings.cap_ratio * ours.seconds)
+    cap = min(settings.cap, max(settings.cap_ratio * ours.seconds, race.LEAST_CAP))
     small = shrunk(name, variant, max(instance.rows // HEAT_SHARE, 2000) // 20 * 20, instance.features)
     heats = race.heat(peers, small, judge(small, solve_cold(small, repeats=1)), max(cap / 8, 0.1))
     finals = race.final(peers, heats, instance, judge(instance, ours), cap)

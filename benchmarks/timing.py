@@ -14,7 +14,7 @@ import numpy as np
 from cvx_sa import SA_IPM
 
 REPEATS = 3
-QUICK = 0.25  # seconds; a quicker run is repeated, ours and a peer's alike, and its best time counts
+QUICK = 0.5  # seconds; a quicker run is repeated, ours and a peer's alike, and its best time counts
 
 
 def timed(function, *arguments, **options):

@@ -43,7 +43,8 @@ class Chunk:
         return taken
 
     def scores(self, theta: Array) -> Array:
-        z = self.moves(theta[None])[0]
+        shape = (self.term.scores, self.count) if self.term.loss.multiscore else self.count
+        z = self.moves(theta[None])[0] if theta.any() else np.zeros(shape)
         if not _is(self.offset, 0.0):
             z += self.offset
         return z

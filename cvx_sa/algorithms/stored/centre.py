@@ -78,6 +78,11 @@ class Centre:
         return ROUNDING * (self.magnitude + self._total(None, self._sensitivities))
 
     @cached_property
+    def violation(self) -> float:
+        """Of the small part's constraints."""
+        return self.small.violation(self.x)
+
+    @cached_property
     def excesses(self) -> dict[int, float]:
         """How far each sum of terms lies above its bound."""
         return {bound: max(self._total(bound, self.values) - self.x[bound], 0.0) for bound in self._bounds}

@@ -137,7 +137,7 @@ class Search:
         for steps in count():
             judge.note_scale(centre)
             self.centre, self.x = centre, centre.x
-            if not judge.is_solved(centre) and (tied := tied_terms(estimator, centre)):
+            if (tied := tied_terms(estimator, centre)) and not judge.is_solved(centre):
                 centre = self.centre = self._resolve_ties(centre, tied)
             if not judge.is_solved(centre):
                 self.proposal = descent.propose(centre, judge.accuracy(centre))

@@ -152,7 +152,7 @@ class Judge:
 
     def residual(self, centre: Centre) -> float:
         """The worst violation, relative to its own constraint."""
-        worst = [centre.small.violation(centre.x)]
+        worst = [centre.violation]
         least = self._least_move
         worst += [
             excess / centre.scales[bound]

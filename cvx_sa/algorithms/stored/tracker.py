@@ -27,8 +27,9 @@ LIVE_ROWS = 800
 LIVE_ROWS_PER_UNKNOWN = 14
 TIES_PER_LIVE_ROW = (4, 64)  # at first, and once it is known that they have to be live
 EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
+EXACT_SQUARES_WIDTH = 80  # up to here, double precision costs less than the pass that would check single
 # Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
-WHOLE_SQUARES = ((80, np.inf), (250, 3000), (np.inf, 64))
+WHOLE_SQUARES = ((32, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
 COSTLY_GRAM = 1e8  # multiplications, from which single precision is tried before it is known to be enough
 SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
 BAND_ROWS_PER_UNKNOWN = 150
@@ -83,14 +84,14 @@ class Tracker:
         return not self.approaching and (not self.smooth or (self.quadratic and self.exact_metric))
 
     @property
-    def wants_exact_hessian(self) -> bool:
-        """With it, a sum of squares needs no further pass, in this solve or the next."""
-        return self.quadratic and (self.repeated or self.width <= WHOLE_SQUARES[0][0])
-
-    @property
     def wants_whole_hessian(self) -> bool:
         pays = any(self.width <= most and self.all_rows <= each * self.width for most, each in WHOLE_SQUARES)
-        return self.wants_exact_hessian or (self.quadratic and pays)
+        return self.quadratic and (self.repeated or pays)
+
+    @property
+    def wants_exact_hessian(self) -> bool:
+        """With it, a sum of squares needs no further pass, in this solve or the next."""
+        return self.wants_whole_hessian and (self.repeated or self.width <= EXACT_SQUARES_WIDTH)
 
     @property
     def metric_cost(self) -> float:
