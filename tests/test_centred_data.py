@@ -37,3 +37,29 @@ def test_a_constraint_on_the_mean_prediction(loss, penalty):
     (X, y), w, b = standardised(400, np.float64), cp.Variable(6), cp.Variable()
     objective = cp.mean(loss(y - X @ w - b)) + 0.01 * penalty(w)
     assert_agrees(cp.Problem(cp.Minimize(objective), [cp.mean(X @ w + b) >= 100.5]))
+
+
+@pytest.mark.parametrize("rows", [49, 394])  # for both, n·(1/n) is not 1
+@pytest.mark.parametrize("loss", [cp.abs, cp.huber, cp.square, lambda r: cp.exp(r / 10)])
+@pytest.mark.parametrize("constant", [0.1, 7.3, "intercept"])
+def test_a_constant_less_its_mean_is_no_feature(rows, loss, constant):
+    (X, y), w, b = standardised(rows, np.float64), cp.Variable(7), cp.Variable()
+    y = y + np.random.default_rng(1).exponential(3, rows)
+    plain = cp.Problem(cp.Minimize(cp.mean(loss(X @ w[:6] - y + y.mean()))))
+    expected = plain.solve(solver=cp.CLARABEL)
+    if constant == "intercept":
+        residual = X @ w[:6] + b - y
+    else:
+        residual = np.column_stack([X, np.full(rows, constant)]) @ w - y
+    problem = cp.Problem(cp.Minimize(cp.mean(loss(residual - cp.mean(residual)))))
+    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+    assert problem.status == cp.OPTIMAL
+    assert all(np.abs(variable.value).max() < 1e3 for variable in problem.variables())
+
+
+def test_a_column_that_is_constant_only_at_first_is_kept():
+    X, w = np.full((1000, 1), 5.0), cp.Variable(1)
+    X[-2:, 0] = 4, 6
+    problem = cp.Problem(cp.Minimize(cp.norm1(X @ w - cp.mean(X @ w) - 3 * (X[:, 0] - 5))))
+    problem.solve(solver=SA_IPM)
+    assert w.value == pytest.approx([3])

@@ -8,6 +8,7 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix
 
+CANCELLED = 1e-14
 _NONE = np.zeros(0, dtype=np.intp)
 
 
@@ -124,8 +125,20 @@ class Affine:
         return Affine(self.rows[mask], self.columns[mask], self.values[mask], self.constant)
 
     def sparse(self, width: int) -> sp.csr_array:
-        return sp.csr_array((self.values, (self.rows, self.columns)), shape=(self.size, width))
+        places, shape = (self.rows, self.columns), (self.size, width)
+        matrix = sp.csr_array((self.values, places), shape)
+        if matrix.nnz < len(self.values):
+            matrix.data = _cleared(matrix.data, sp.csr_array((np.abs(self.values), places), shape).data)
+            matrix.eliminate_zeros()
+        return matrix
 
     def dense(self, width: int) -> Array:
-        flat = np.bincount(self.rows * width + self.columns, self.values, self.size * width)
-        return flat.astype(float, copy=False).reshape(self.size, width)
+        places = self.rows * width + self.columns
+        flat = np.bincount(places, self.values, self.size * width).astype(float, copy=False)
+        flat[places] = _cleared(flat[places], np.bincount(places, np.abs(self.values))[places])
+        return flat.reshape(self.size, width)
+
+
+def _cleared(sums: Array, magnitudes: Array) -> Array:
+    """An intercept less its mean, 1 − n·(1/n), must vanish, or a huge one could make use of the rounding."""
+    return np.where(np.abs(sums) < CANCELLED * magnitudes, 0.0, sums)

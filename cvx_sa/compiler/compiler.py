@@ -1,6 +1,7 @@
 """Compiles one problem, again after each change of its Parameters."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import cvxpy as cp
@@ -13,6 +14,7 @@ from cvxpy.reductions.cvx_attr2constr import CvxAttr2Constr
 from cvxpy.reductions.dgp2dcp.dgp2dcp import Dgp2Dcp
 from cvxpy.reductions.eval_params import EvalParams
 
+from cvx_sa.compiler.cancelling import without_cancelled
 from cvx_sa.compiler.compiled import Compiled, Lowering
 from cvx_sa.compiler.constraints import constrain, limit, read_slacks
 from cvx_sa.compiler.errors import Keep
@@ -159,11 +161,18 @@ class Compiler:
 
         size, tables = small.size, self._tables(walk)
         known, self._terms = self._terms, {}
+        checked = {(old.parts, old.theta, *rest): term.coefficients for (old, *rest), term in known.items()}
+
+        def new_term(draft: Draft, rows: Any) -> Term:
+            made, same = draft.term(rows, size), checked.get((draft.parts, draft.theta, rows, size))
+            return (
+                without_cancelled(made, options.threads) if same is None else replace(made, coefficients=same)
+            )
 
         def term(draft: Draft) -> Term:
             key = draft, tables[draft.table], size
             made = known.pop(key, None)  # two equal drafts are still two terms
-            self._terms[key] = made or draft.term(tables[draft.table], size)
+            self._terms[key] = made or new_term(draft, tables[draft.table])
             return self._terms[key]
 
         noisy = (
