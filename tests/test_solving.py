@@ -127,3 +127,11 @@ def test_solves_on_several_threads_disturb_nothing():
         assert threadpool_info() == before
     assert np.random.random() == np.random.RandomState(5).random()
     assert all(np.array_equal(w.value, expected) for (_, w), expected in zip(problems, alone, strict=True))
+
+
+def test_a_callback_stops_steps_that_take_no_pass():
+    X, w, seen = np.random.default_rng(0).normal(size=(200, 3)), cp.Variable(3), []
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(X @ w - 1)))
+    with pytest.warns(UserWarning):
+        problem.solve(solver=SA_IPM, tol=0, callback=lambda record: seen.append(record) or len(seen) == 2)
+    assert (problem.status, len(seen)) == (cp.USER_LIMIT, 2)

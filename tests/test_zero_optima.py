@@ -80,3 +80,15 @@ def test_the_norm_of_a_nearly_exact_fit(noise):
     y = X @ np.arange(4) + noise * rng.normal(size=ROWS)
     least = np.sqrt(np.linalg.lstsq(X, y)[1][0])
     assert solved(cp.norm(X @ w - y), []).value == pytest.approx(least, rel=1e-8, abs=1e-13)
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e9])
+@pytest.mark.parametrize("share", [0.9, 1.1])
+def test_the_least_penalty_within_a_budget_for_the_loss(share, unit):
+    rng, w = np.random.default_rng(0), cp.Variable(4)
+    X = rng.normal(size=(300, 4))
+    y = X @ np.arange(4) + rng.normal(size=300)
+    penalty = cp.norm1(cp.diff(w)) + cp.norm(w[:2]) + cp.norm(w[2:])
+    limits = [cp.sum_squares(by * X @ w - by * y) <= share * by**2 * y @ y for by in (unit, 1.0)]
+    ours = solved(penalty, limits[:1]).value
+    assert ours == pytest.approx(cp.Problem(cp.Minimize(penalty), limits[1:]).solve(cp.CLARABEL), abs=1e-6)

@@ -39,6 +39,8 @@ class Caution:
                 served.append(tracker.density.has_served(move, tracker.live_rows))
             elif final and slow and (self._live_steps > 1 if tracker.kinked else not far):
                 tracker.try_harder(more_rows=summary.strain < 0.5)  # or else the loss's own bend is the cause
+            elif final and tracker.keeps_ties and summary.live is not None and summary.live.is_crowded:
+                tracker.try_harder()  # no step is sound until every tie is live
         if final and served and all(served):
             self.stop_approaching(steepness=2.0)
         elif self.steps > APPROACH_STEPS or (final and ratio > STUCK):

@@ -113,13 +113,15 @@ class Estimator:
 
     def fold(self, requests: Mapping[int, Request], counted: bool = True) -> dict[int, Summary]:
         """One pass over each set of rows that the requests, keyed by the term's position, ask about."""
+        if counted and self.monitor.stopped:  # even if nothing is asked: steps on exact squares take no pass
+            raise BudgetEnded
         summaries: dict[int, Summary] = {}
         for rows, positions in self._tables.items():
             sample, asked = self.stage.samples[rows], [k for k in positions if k in requests]
             if not asked:
                 continue
             if counted:
-                if self.monitor.stopped or self.monitor.rows_left < sample.count:
+                if self.monitor.rows_left < sample.count:
                     raise BudgetEnded
                 self.monitor.visit(sample.count)
             for k, summary in zip(
