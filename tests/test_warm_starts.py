@@ -282,3 +282,20 @@ def test_without_a_warm_start_the_last_solve_leaves_no_trace(name, key):
     own.value = 0.1
     assert used.solve(solver=SA_IPM, warm_start=False) == fresh.solve(solver=SA_IPM)
     np.testing.assert_array_equal(used.variables()[0].value, fresh.variables()[0].value)
+
+
+@pytest.mark.parametrize("power", [1.5, 3])
+def test_a_path_that_passes_through_no_trade(power):
+    """There every cone of the trading cost is at its tip."""
+    rng = np.random.default_rng(0)
+    returns, held = rng.uniform(0, 1e-3, 6) + 0.01 * rng.normal(size=(500, 6)), rng.dirichlet(np.ones(6))
+    w, appetite = cp.Variable(6), cp.Parameter(nonneg=True)
+    cost = 1e-3 * (cp.norm1(w - held) + cp.sum(cp.abs(w - held) ** power))
+    growth = cp.mean(cp.log(1 + returns @ w))
+    problem = cp.Problem(cp.Minimize(cost - appetite * growth), [cp.sum(w) == 1, w >= 0])
+    values = []
+    for appetite.value in (10, 1e-3, 0, 10):
+        values.append(problem.solve(solver=SA_IPM))
+        assert problem.status == cp.OPTIMAL
+    assert values[2] == pytest.approx(0, abs=1e-14)
+    assert values[3] == pytest.approx(values[0], rel=1e-7)

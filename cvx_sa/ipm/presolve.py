@@ -14,10 +14,10 @@ from cvx_sa.ipm.program import Duals, Hinges, Program, Rewrite
 Rule = Callable[[Program], Rewrite | None]
 
 
-def presolve(program: Program) -> Rewrite:
+def presolve(program: Program, trust_h: bool = True) -> Rewrite:
     """The program's x is the start of the new one's, and the function maps the multipliers back."""
     rewrites: list[Rule] = [drop_free_rows, drop_idle_hinges, fix_by_equalities, split_power_cones]
-    if program.origin is not None and not program.is_polyhedral:
+    if trust_h and program.origin is not None and not program.is_polyhedral:
         rewrites.append(lambda step: balance(step, step.h))  # h is the slack at a point near the answer
     return _in_turn(program, rewrites)
 

@@ -42,6 +42,11 @@ def solve(
         if watch is None and (solution := solve_screened(program, tol, gap, _undiagnosed)):
             return solution
         solution, diverged = _from_interior(program, tol, gap, watch)
+        if solution.status is Status.FAILED and program.origin is not None and not program.is_polyhedral:
+            # At a cone's tip, as where nothing is traded, the slack says nothing of the size of the step.
+            second, _ = _from_interior(program, tol, gap, trust_h=False)
+            if second.status is Status.OPTIMAL:
+                return second
         return _diagnose(program, tol, solution) if diverged else solution
 
 
@@ -103,16 +108,18 @@ def _guess(program: Program, tol: float, gap: float | None, warm: Solution | Non
 
 
 def _follow(
-    program: Program, sparse: bool, tol: float, gap: float | None, watch: Watch | None
+    program: Program, sparse: bool, tol: float, gap: float | None, watch: Watch | None, trust_h: bool
 ) -> tuple[Path, Solution]:
-    def attempt(program: Program, trust_b: bool = True, units: Array | None = None) -> tuple[Path, Solution]:
+    def attempt(
+        program: Program, trust_b: bool = trust_h, units: Array | None = None
+    ) -> tuple[Path, Solution]:
         form = Form(program, sparse, trust_b, units)
         path = Path(form, SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
         return path, path.follow(watch)
 
     path, found = attempt(program)
     ran_away = found.status is Status.INACCURATE and path.point.x_size > FAR
-    if (ran_away or found.status is Status.FAILED) and path.form.P is not None:
+    if (ran_away or found.status is Status.FAILED) and path.form.P is not None and trust_h:
         # Tiny right-hand sides may have hidden the curvature, and it may be what sets the size of x.
         second = attempt(program, trust_b=False)
         if second[1].status is Status.OPTIMAL:
@@ -124,12 +131,12 @@ def _follow(
 
 
 def _from_interior(
-    program: Program, tol: float, gap: float | None = None, watch: Watch | None = None
+    program: Program, tol: float, gap: float | None = None, watch: Watch | None = None, trust_h: bool = True
 ) -> tuple[Solution, bool]:
     """The answer, and whether the iterates ran away from every optimum."""
-    regular, restore = presolve(program)
+    regular, restore = presolve(program, trust_h)
     sparse, n = _is_sparse(regular) and regular.size > 0, program.size
-    path, found = _follow(regular, sparse, tol, gap, watch)
+    path, found = _follow(regular, sparse, tol, gap, watch, trust_h)
     if found.places is None:
         return replace(found, x=found.x[:n], duals=restore(found.duals)), True
     x, places = np.clip(found.x[:n], program.lower, program.upper), found.places[:n]
