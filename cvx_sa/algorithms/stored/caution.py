@@ -5,6 +5,7 @@ import numpy as np
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.algorithms.stored.sampling import metric_cost
 from cvx_sa.arrays import Array
 
 FAR = 1e-2  # a decrease, relative to the objective, after which the curvature is drawn again
@@ -52,7 +53,7 @@ class Caution:
         if not (SLOW < ratio < STUCK and self.estimator.stage.final) or proposal.live:
             return ratio > SLOW
         to_come = np.log(self.tol * proposal.centre.size / proposal.decrease or 1e-300) / np.log(ratio) + 1
-        return bool(to_come > 2 + 4 * max(tracker.metric_cost for tracker in self.trackers))
+        return bool(to_come > 2 + 4 * max(map(metric_cost, self.trackers)))
 
     def succeeded(self, proposal: Proposal, length: float) -> None:
         self._backtracked = length < 1

@@ -15,13 +15,14 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.density import density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary, fold
+from cvx_sa.algorithms.stored.sampling import request_for, wants_whole_hessian
 from cvx_sa.algorithms.stored.stages import Stage, all_rows, spaced, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.extension import widened
 from cvx_sa.losses.rounding import Rounded
-from cvx_sa.model import Model
+from cvx_sa.model import Model, Term
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.tables import require_finite
 from cvx_sa.rows.threads import Workers
@@ -37,7 +38,7 @@ class Estimator:
         self.first_stage = self._known_finite = False
 
     def stages(self) -> Iterable[Stage]:
-        whole = all(tracker.wants_whole_hessian for tracker in self.trackers)
+        whole = all(map(wants_whole_hessian, self.trackers))
         if whole and self.monitor.rows_left >= self.stage.size:
             return [self.stage]
         return stages(self.model.terms, self.rng, self.monitor)
@@ -46,9 +47,7 @@ class Estimator:
         self.stage, self.first_stage = stage, first
         for tracker in self.trackers:
             if first and not tracker.constraint:
-                few = Chunk(tracker.term, self.rows(tracker).take(spaced(self.rows(tracker), 31)))
-                entries = np.abs(dense(few.jacobian(np.ones((tracker.term.scores, few.count)))))
-                tracker.column_sizes = np.sort(entries, axis=0)[few.count // 2]
+                tracker.column_sizes = _column_sizes(tracker.term, self.rows(tracker))
             tracker.begin_stage(
                 self.rows(tracker).count, first, stage.final, partial(self._some_scores, tracker, x)
             )
@@ -71,7 +70,7 @@ class Estimator:
         """Folds the stage's rows at x. `refresh` draws new curvature; `live` chooses live rows."""
         step = None if before is None else x - before.x
         requests = [
-            tracker.request(x, step, self.rows(tracker).count, refresh, live, self.rng)
+            request_for(tracker, x, step, self.rows(tracker).count, refresh, live, self.rng)
             for tracker in self.trackers
         ]
         known = {} if before is None else self._quadratics(requests, before)
@@ -226,3 +225,9 @@ class Estimator:
                         old, value=value, gradient=old.gradient + change, magnitude=magnitude, hessian=None
                     )
         return known
+
+
+def _column_sizes(term: Term, rows: Rows) -> Array:
+    """For each entry of θ, the median size of its data in a few rows."""
+    few = Chunk(term, rows.take(spaced(rows, 31)))
+    return np.sort(np.abs(dense(few.jacobian(np.ones((term.scores, few.count))))), axis=0)[few.count // 2]

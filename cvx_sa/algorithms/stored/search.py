@@ -21,7 +21,7 @@ from cvx_sa.algorithms.stored.repeats import Repeats
 from cvx_sa.algorithms.stored.small import solve_small
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
-from cvx_sa.algorithms.stored.ties import bound_at_ties, tied_terms
+from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
@@ -78,10 +78,8 @@ class Search:
                 self.estimator.begin(stage, self.x, first=settled is None)
                 centre = self.estimator.restart(start) if settled is None else self._enter(start, settled)
                 if not stage.final:
-                    settled, self.guide = (
-                        self._approach(centre),
-                        Guide(stage) if self.model.parametric else None,
-                    )
+                    settled = self._approach(centre)
+                    self.guide = Guide(stage) if self.model.parametric else None
             return self._finish(centre, None)
         except BudgetEnded:
             if self._project() is not None:
@@ -138,7 +136,8 @@ class Search:
             judge.note_scale(centre)
             self.centre, self.x = centre, centre.x
             if (tied := tied_terms(estimator, centre)) and not judge.is_solved(centre):
-                centre = self.centre = self._resolve_ties(centre, tied)
+                centre = self.centre = resolve_ties(judge, centre, tied)
+                self.proposal = judge.proof
             if not judge.is_solved(centre):
                 self.proposal = descent.propose(centre, judge.accuracy(centre))
                 centre = self.centre = self.proposal.centre
@@ -160,21 +159,6 @@ class Search:
                 break
             centre = following
         return self._short_of_tolerance(centre)
-
-    def _resolve_ties(self, centre: Centre, tied: list[int]) -> Centre:
-        """A centre that is proved optimal by balancing the ties' slopes, or else one with the ties live."""
-        estimator, judge = self.estimator, self.judge
-        bound = bound_at_ties(estimator, centre, tied, self.tol or 1e-12, judge.accuracy(centre))
-        if bound is not None and bound.sound:
-            judge.hear(bound)
-            self.proposal = bound
-            if judge.is_solved(centre):
-                return centre
-            if judge.is_solved(end := estimator.evaluate(bound.step.x, before=centre, live=False)):
-                return end
-        for k in tied:
-            estimator.trackers[k].keeps_ties = True
-        return estimator.restart(centre.x)
 
     def _verdict(self, centre: Centre, proposal: Proposal, steps: int, ratio: float) -> Result | None:
         estimator, judge, step = self.estimator, self.judge, proposal.step

@@ -17,6 +17,7 @@ from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.live import Candidates
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.proposer import Proposer
+from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.piecewise_linear import Hinge, Maximum
 from cvx_sa.losses.rounding import Minorant, Rounded
@@ -36,7 +37,22 @@ def tied_terms(estimator: Estimator, centre: Centre) -> list[int]:
     ]
 
 
-def bound_at_ties(
+def resolve_ties(judge: Judge, centre: Centre, tied: list[int]) -> Centre:
+    """A centre that is proved optimal by balancing the ties' slopes, or else one with the ties live."""
+    estimator = judge.estimator
+    bound = _bound(estimator, centre, tied, judge.tol or 1e-12, judge.accuracy(centre))
+    if bound is not None and bound.sound:
+        judge.hear(bound)
+        if judge.is_solved(centre):
+            return centre
+        if judge.is_solved(end := estimator.evaluate(bound.step.x, before=centre, live=False)):
+            return end
+    for k in tied:
+        estimator.trackers[k].keeps_ties = True
+    return estimator.restart(centre.x)
+
+
+def _bound(
     estimator: Estimator, centre: Centre, tied: list[int], tol: float, gap: float | None
 ) -> Proposal | None:
     """A proposal whose subproblem lies below the model. None if the slopes do not balance at this point."""

@@ -1,4 +1,4 @@
-"""What the algorithm keeps about one term from step to step, and how much of it to sample."""
+"""What the algorithm keeps about one term from step to step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
+from cvx_sa.algorithms.leverage import is_well_conditioned
 from cvx_sa.algorithms.step.remainders import LiveRows
 from cvx_sa.algorithms.stored.density import Density
 from cvx_sa.algorithms.stored.draw import Request
@@ -25,16 +25,8 @@ from cvx_sa.rows.stored import Rows
 
 LIVE_ROWS = 800
 LIVE_ROWS_PER_UNKNOWN = 14
-TIES_PER_LIVE_ROW = (4, 64)  # at first, and once it is known that they have to be live
 EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
-EXACT_SQUARES_WIDTH = 80  # up to here, double precision costs less than the pass that would check single
-# Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
-WHOLE_SQUARES = ((32, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
-COSTLY_GRAM = 1e8  # multiplications, from which single precision is tried before it is known to be enough
 SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
-BAND_ROWS_PER_UNKNOWN = 150
-CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
-LEAST_ROWS_PER_UNKNOWN = 16  # and within 60%, where more would cost several passes
 
 
 @dataclass
@@ -82,21 +74,6 @@ class Tracker:
     def bounds_below(self) -> bool:
         """Whether its subproblem can be a true lower bound, rather than an estimate."""
         return not self.approaching and (not self.smooth or (self.quadratic and self.exact_metric))
-
-    @property
-    def wants_whole_hessian(self) -> bool:
-        pays = any(self.width <= most and self.all_rows <= each * self.width for most, each in WHOLE_SQUARES)
-        return self.quadratic and (self.repeated or pays)
-
-    @property
-    def wants_exact_hessian(self) -> bool:
-        """With it, a sum of squares needs no further pass, in this solve or the next."""
-        return self.wants_whole_hessian and (self.repeated or self.width <= EXACT_SQUARES_WIDTH)
-
-    @property
-    def metric_cost(self) -> float:
-        """Of drawing it again, in passes over all rows."""
-        return self.metric_rows / self.all_rows * (self.width + 140) / 55
 
     @property
     def all_rows(self) -> int:
@@ -161,37 +138,6 @@ class Tracker:
         self.metric, self.effort = None, 1.0
         return True
 
-    def request(
-        self, x: Array, step: Array | None, count: int, refresh: bool, live: bool, rng: np.random.Generator
-    ) -> Request:
-        """What to ask of a pass over `count` rows at x. `refresh` asks for a new metric."""
-        term, theta, live_rows, steepness = self.term, self.term.theta(x), 0, np.inf
-        if self.approaching and (refresh or self.density is None):
-            live_rows = int(np.clip(BAND_ROWS_PER_UNKNOWN * self.width, min(count / 100, 10_000), count / 4))
-        elif self.kinked and (live or self.constraint) and not self.approaching:
-            live_rows = count if count <= 1.5 * self.live_rows else self.live_rows
-            # Far rows need no stand-ins where curvature speaks for them, or where they add nothing.
-            steepness = np.inf if self.smooth or self.constraint else self.steepness
-        final = count == self.all_rows
-        curvature_rows = self._curvature_rows(count, final) if self.smooth or live_rows else 0.0
-        if self.metric is not None and not self._wants_metric(refresh, step is None, curvature_rows, count):
-            curvature_rows = 0.0
-        sampling = 0 < curvature_rows < count or 0 < live_rows < count
-        sketched = not self.even and (sampling or (not final and (curvature_rows or self.quadratic)))
-        return Request(
-            term,
-            theta,
-            (int(rng.integers(2**63)),),
-            self._sketch(count, rng) if sketched and self.metric is not None else None,
-            curvature_rows,
-            single=self._single_will_do(count, whole=final and curvature_rows == np.inf),
-            live_rows=live_rows,
-            tied_rows=TIES_PER_LIVE_ROW[self.keeps_ties] * live_rows,
-            summand=float(np.max(np.abs(theta) * self.column_sizes)),
-            steepness=steepness,
-            step=term.coefficients @ step if step is not None and self.asymptotic and final else None,
-        )
-
     def learn(self, request: Request, summary: Summary, count: int) -> None:
         """Takes in the fold of an accepted point."""
         if summary.hessian is not None:
@@ -250,41 +196,3 @@ class Tracker:
             chosen.threshold == np.inf,
             chosen.is_crowded,
         )
-
-    def _wants_metric(self, refresh: bool, restarting: bool, rows: float, count: int) -> bool:
-        """Where rows are all alike, a large sample's metric serves for all of them."""
-        if not self.smooth:
-            return restarting and not self.even
-        if self.kinked or (self.quadratic and self.exact_metric):
-            return self.kinked  # its curvature leaves out the live rows, which are chosen anew
-        serves = self.even and 2 * self.metric_rows >= rows
-        if self.quadratic and self.effort == 1:  # its Hessian is the same everywhere
-            return refresh and not (serves or self.metric_rows >= count)
-        return refresh and not (restarting and serves)
-
-    def _single_will_do(self, count: int, whole: bool) -> bool:
-        costly = count * self.width**2 >= COSTLY_GRAM
-        if whole and (self.wants_exact_hessian or self.effort > 1 or not costly):
-            return False
-        # Several scores often share a direction that changes nothing, and then the metric is singular.
-        return costly and self.term.scores == 1 if self.well_conditioned is None else self.well_conditioned
-
-    def _curvature_rows(self, count: int, final: bool) -> float:
-        """On all rows, a sample that costs about half a pass, which balances the passes that it saves."""
-        if self.metric is None or (self.wants_whole_hessian if final else self.even and self.smooth):
-            return np.inf
-        rows: float = CURVATURE_ROWS_PER_UNKNOWN * self.term.freedom
-        if self.smooth and final:
-            rows = min(rows, max(count / 6, LEAST_ROWS_PER_UNKNOWN * self.term.freedom))
-            rows = self.effort * max(rows, 10 * (count + 100_000) / (self.width + 70))
-        spare = (count - rows) * self.width**2
-        return np.inf if 2 * rows > count and spare < 2 * COSTLY_GRAM else rows
-
-    def _sketch(self, count: int, rng: np.random.Generator) -> Array:
-        assert self.metric is not None
-        metric = self.metric * (count / self.all_rows)  # of the stage's own rows
-        sketch = leverage_sketch(metric, self.term.scores, rng)
-        if self.missed is None:
-            return sketch
-        length = np.sqrt(max(float(self.missed @ metric @ self.missed), 1e-200) / len(self.missed))
-        return np.vstack([sketch, self.missed / length])

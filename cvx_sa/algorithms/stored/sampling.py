@@ -1,0 +1,118 @@
+"""What to ask of a pass: how many rows to draw and in what precision, by what they cost and save."""
+
+import numpy as np
+
+from cvx_sa.algorithms.leverage import leverage_sketch
+from cvx_sa.algorithms.stored.draw import Request
+from cvx_sa.algorithms.stored.tracker import Tracker
+from cvx_sa.arrays import Array
+
+TIES_PER_LIVE_ROW = (4, 64)  # at first, and once it is known that they have to be live
+EXACT_SQUARES_WIDTH = 80  # up to here, double precision costs less than the pass that would check single
+# Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
+WHOLE_SQUARES = ((32, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
+COSTLY_GRAM = 1e8  # multiplications, from which single precision is tried before it is known to be enough
+BAND_ROWS_PER_UNKNOWN = 150
+CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
+LEAST_ROWS_PER_UNKNOWN = 16  # and within 60%, where more would cost several passes
+
+
+def request_for(
+    tracker: Tracker,
+    x: Array,
+    step: Array | None,
+    count: int,
+    refresh: bool,
+    live: bool,
+    rng: np.random.Generator,
+) -> Request:
+    """What to ask of a pass over `count` rows at x. `refresh` asks for a new metric."""
+    term, theta, live_rows, steepness = tracker.term, tracker.term.theta(x), 0, np.inf
+    if tracker.approaching and (refresh or tracker.density is None):
+        live_rows = int(np.clip(BAND_ROWS_PER_UNKNOWN * tracker.width, min(count / 100, 10_000), count / 4))
+    elif tracker.kinked and (live or tracker.constraint) and not tracker.approaching:
+        live_rows = count if count <= 1.5 * tracker.live_rows else tracker.live_rows
+        # Far rows need no stand-ins where curvature speaks for them, or where they add nothing.
+        steepness = np.inf if tracker.smooth or tracker.constraint else tracker.steepness
+    final = count == tracker.all_rows
+    curvature_rows = _curvature_rows(tracker, count, final) if tracker.smooth or live_rows else 0.0
+    if tracker.metric is not None and not _wants_metric(
+        tracker, refresh, step is None, curvature_rows, count
+    ):
+        curvature_rows = 0.0
+    sampling = 0 < curvature_rows < count or 0 < live_rows < count
+    sketched = not tracker.even and (sampling or (not final and (curvature_rows or tracker.quadratic)))
+    return Request(
+        term,
+        theta,
+        (int(rng.integers(2**63)),),
+        _sketch(tracker, count, rng) if sketched and tracker.metric is not None else None,
+        curvature_rows,
+        single=_single_will_do(tracker, count, whole=final and curvature_rows == np.inf),
+        live_rows=live_rows,
+        tied_rows=TIES_PER_LIVE_ROW[tracker.keeps_ties] * live_rows,
+        summand=float(np.max(np.abs(theta) * tracker.column_sizes)),
+        steepness=steepness,
+        step=term.coefficients @ step if step is not None and tracker.asymptotic and final else None,
+    )
+
+
+def wants_whole_hessian(tracker: Tracker) -> bool:
+    pays = any(
+        tracker.width <= most and tracker.all_rows <= each * tracker.width for most, each in WHOLE_SQUARES
+    )
+    return tracker.quadratic and (tracker.repeated or pays)
+
+
+def _wants_exact_hessian(tracker: Tracker) -> bool:
+    """With it, a sum of squares needs no further pass, in this solve or the next."""
+    return wants_whole_hessian(tracker) and (tracker.repeated or tracker.width <= EXACT_SQUARES_WIDTH)
+
+
+def metric_cost(tracker: Tracker) -> float:
+    """Of drawing it again, in passes over all rows."""
+    return tracker.metric_rows / tracker.all_rows * (tracker.width + 140) / 55
+
+
+def _wants_metric(tracker: Tracker, refresh: bool, restarting: bool, rows: float, count: int) -> bool:
+    """Where rows are all alike, a large sample's metric serves for all of them."""
+    if not tracker.smooth:
+        return restarting and not tracker.even
+    if tracker.kinked or (tracker.quadratic and tracker.exact_metric):
+        return tracker.kinked  # its curvature leaves out the live rows, which are chosen anew
+    serves = tracker.even and 2 * tracker.metric_rows >= rows
+    if tracker.quadratic and tracker.effort == 1:  # its Hessian is the same everywhere
+        return refresh and not (serves or tracker.metric_rows >= count)
+    return refresh and not (restarting and serves)
+
+
+def _single_will_do(tracker: Tracker, count: int, whole: bool) -> bool:
+    costly = count * tracker.width**2 >= COSTLY_GRAM
+    if whole and (_wants_exact_hessian(tracker) or tracker.effort > 1 or not costly):
+        return False
+    # Several scores often share a direction that changes nothing, and then the metric is singular.
+    return (
+        costly and tracker.term.scores == 1 if tracker.well_conditioned is None else tracker.well_conditioned
+    )
+
+
+def _curvature_rows(tracker: Tracker, count: int, final: bool) -> float:
+    """On all rows, a sample that costs about half a pass, which balances the passes that it saves."""
+    if tracker.metric is None or (wants_whole_hessian(tracker) if final else tracker.even and tracker.smooth):
+        return np.inf
+    rows: float = CURVATURE_ROWS_PER_UNKNOWN * tracker.term.freedom
+    if tracker.smooth and final:
+        rows = min(rows, max(count / 6, LEAST_ROWS_PER_UNKNOWN * tracker.term.freedom))
+        rows = tracker.effort * max(rows, 10 * (count + 100_000) / (tracker.width + 70))
+    spare = (count - rows) * tracker.width**2
+    return np.inf if 2 * rows > count and spare < 2 * COSTLY_GRAM else rows
+
+
+def _sketch(tracker: Tracker, count: int, rng: np.random.Generator) -> Array:
+    assert tracker.metric is not None
+    metric = tracker.metric * (count / tracker.all_rows)  # of the stage's own rows
+    sketch = leverage_sketch(metric, tracker.term.scores, rng)
+    if tracker.missed is None:
+        return sketch
+    length = np.sqrt(max(float(tracker.missed @ metric @ tracker.missed), 1e-200) / len(tracker.missed))
+    return np.vstack([sketch, tracker.missed / length])
