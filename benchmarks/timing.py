@@ -15,6 +15,7 @@ from cvx_sa import SA_IPM
 
 REPEATS = 3
 QUICK = 0.5  # seconds; a quicker run is repeated, ours and a peer's alike, and its best time counts
+SETTLE = 0.2  # seconds, for BLAS's threads to stop spinning after the data is made
 
 
 def timed(function, *arguments, **options):
@@ -35,6 +36,7 @@ class Solved:
 def solve_cold(instance, solver=SA_IPM, repeats=REPEATS):
     """The whole `solve` call with default options, each time on a new problem."""
     runs = []
+    time.sleep(SETTLE)
     while len(runs) < repeats and not (runs and runs[0].seconds > QUICK):
         build_seconds, (problem, w) = timed(instance.problem)
         seconds, _ = timed(problem.solve, solver=solver)
