@@ -159,3 +159,16 @@ def test_cvxpy_can_evaluate_a_solution_on_the_edge_of_a_domain(name, seed):
     with np.errstate(invalid="ignore"):
         problem.solve(solver=cp.CLARABEL)
     assert value == pytest.approx(problem.solution.opt_val, rel=1e-6)
+
+
+@pytest.mark.parametrize("wealth", [1e-4, 1e6, 1e10])
+def test_entropic_value_at_risk_follows_the_unit_of_wealth(wealth):
+    returns = 0.01 * np.random.default_rng(0).standard_t(5, size=(400, 6))
+
+    def least_risk(wealth, solver):
+        w, level, scale, bounds = cp.Variable(6), cp.Variable(), cp.Variable(nonneg=True), cp.Variable(400)
+        cone = cp.ExpCone(-returns @ w - level, scale * np.ones(400), bounds)
+        constraints = [cp.sum(w) == wealth, w >= 0, cone, cp.sum(bounds) <= scale]
+        return cp.Problem(cp.Minimize(level - scale * np.log(0.05 * 400)), constraints).solve(solver=solver)
+
+    assert least_risk(wealth, SA_IPM) == pytest.approx(wealth * least_risk(1, cp.CLARABEL), rel=1e-5)
