@@ -17,6 +17,13 @@ CHUNK_ENTRIES = 2**20  # a chunk stays in cache between the product and its adjo
 CHUNK_ROWS = (256, 2**15)
 
 
+class Sums(tuple[Any, ...]):
+    """What a fold gives, if that is several things: they add up place by place."""
+
+    def __add__(self, other: Any) -> "Sums":  # type: ignore[override]
+        return Sums(a + b for a, b in zip(self, other, strict=True))
+
+
 class Rows:
     """Arrays with the same number of rows, in memory or memory-mapped. Sparse ones are read as CSR."""
 

@@ -5,12 +5,17 @@ cost far less than live rows, and they end once few enough rows cross to keep th
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from cvx_sa.algorithms.stored.live import TIE, Candidates
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
+from cvx_sa.model import Term
+from cvx_sa.rows.columns import Batch
+from cvx_sa.rows.stored import Rows, Sums
+from cvx_sa.rows.threads import Workers
 
 MOST_TIES = 0.3  # of the band; with more, the data is too discrete to have a density
 FEWEST_PER_UNKNOWN = 2  # rows on each side of the kink
@@ -20,9 +25,7 @@ HESSIAN_ERROR = 0.1
 @dataclass(frozen=True)
 class Density:
     hessian: Array
-    crowding: (
-        float  # times a step's squared length in the Hessian, the square of the rows that it takes across
-    )
+    crowding: float  # times a step's squared length in the Hessian: the square of the rows it takes across
 
     def has_served(self, step: Array, live_rows: int) -> bool:
         """Whether the error that this step leaves is small enough for live rows, or as small as it will get.
@@ -35,17 +38,25 @@ class Density:
         return bool(8 * left < live_rows or left > 0.6 * crossings)
 
 
-def density(band: Candidates, chunk: Chunk, spread: float, factor: float) -> Density | None:
+def density(band: Candidates, term: Term, rows: Rows, spread: float, workers: Workers) -> Density | None:
     """From the rows nearest the kink. Each has a bandwidth in proportion to its reach, so that the few rows
     of a rare column all count, but seldom one wider than the scores' `spread`."""
     minority = min(int(np.sum(band.scores > 0)), int(np.sum(band.scores < 0)))
-    if minority < FEWEST_PER_UNKNOWN * len(chunk.term.shift) or np.mean(band.keys <= TIE) > MOST_TIES:
+    if minority < FEWEST_PER_UNKNOWN * len(term.shift) or np.mean(band.keys <= TIE) > MOST_TIES:
         return None
     # In a tail, a band wider than the tail itself would take in the far denser bulk.
     threshold = np.sort(band.keys)[min(3 * minority, len(band.keys)) - 1]
     if threshold <= TIE:
         return None
-    weight = factor * np.broadcast_to(chunk.weight, chunk.count)
-    widths = np.minimum(threshold * band.reaches, np.maximum(np.abs(band.scores), spread))
-    curvature = (band.keys <= threshold) * weight / (2 * widths)
-    return Density(chunk.gram(curvature), float(curvature.sum() / weight.mean() ** 2))
+    near = band.below(np.nextafter(threshold, np.inf))
+    widths = np.minimum(threshold * near.reaches, np.maximum(np.abs(near.scores), spread))
+    factor = cast(Rows, term.rows).count / rows.count
+
+    def fold(batch: Batch, start: int) -> Sums:
+        chunk = Chunk(term, batch)
+        weight = factor * np.broadcast_to(chunk.weight, chunk.count)
+        curvature = weight / (2 * widths[start : start + chunk.count])
+        return Sums((chunk.gram(curvature), curvature.sum(), weight.mean() * chunk.count / len(widths)))
+
+    hessian, total, mean_weight = rows.sample(near.indices).reduce(fold, workers)
+    return Density(hessian, float(total / mean_weight**2))

@@ -86,10 +86,9 @@ class Estimator:
             if before is not None and centre.summaries[k].hessian is None:
                 tracker.correct(before.tangent(k), centre.tangent(k))
             if tracker.approaching and (band := centre.summaries[k].live) is not None:
-                chunk = Chunk(tracker.term, self.rows(tracker).take(band.indices))
-                self._visit_some(chunk.count)
+                self._visit_some(len(band.indices))
                 spread = float(np.sqrt(centre.summaries[k].spread / tracker.all_rows))
-                tracker.density = density(band, chunk, spread, self.factor(tracker))
+                tracker.density = density(band, tracker.term, self.rows(tracker), spread, self.workers)
                 tracker.approaching = tracker.density is not None
         return centre
 

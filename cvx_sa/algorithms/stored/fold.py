@@ -15,7 +15,7 @@ from cvx_sa.losses.base import KinkedLoss, SmoothLoss
 from cvx_sa.losses.extension import score_range
 from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.rows.columns import Batch
-from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.stored import Rows, Sums
 from cvx_sa.rows.threads import Workers
 
 SCORE_COPIES = 8
@@ -70,12 +70,7 @@ class Summary:
         )
 
 
-class Summaries(tuple[Summary, ...]):
-    def __add__(self, other: Any) -> "Summaries":  # type: ignore[override]
-        return Summaries(a + b for a, b in zip(self, other, strict=True))
-
-
-def fold(rows: Rows, requests: Sequence[Request], workers: Workers) -> Summaries:
+def fold(rows: Rows, requests: Sequence[Request], workers: Workers) -> Sums:
     """Answers all the requests in one read of the rows."""
     portable = [replace(request, term=request.term.detached) for request in requests]
     scratch = max(_scratch(request, rows.count) for request in requests)
@@ -88,10 +83,10 @@ def _scratch(request: Request, total_rows: int) -> float:
     return SCORE_COPIES * request.term.scores + drawn * len(request.theta) if request.term.scores > 1 else 0
 
 
-def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, start: int) -> Summaries:
+def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, start: int) -> Sums:
     # Non-finite data and wild trial points show in the sums, where the caller tells them apart.
     with np.errstate(all="ignore"):
-        return Summaries(_fold_term(request, total_rows, batch, start) for request in requests)
+        return Sums(_fold_term(request, total_rows, batch, start) for request in requests)
 
 
 def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> Summary:

@@ -226,7 +226,8 @@ class Search:
         if centre.relies_on_extension:
             true = outcome.true_centre(estimator, centre.x)
             report.gap = self.judge.gap_with_true_losses(centre, true)
-            if status == Status.OPTIMAL and not report.gap <= self.judge.tolerance(centre):
+            holds = report.gap <= self.judge.tolerance(centre) and self.judge.residual(true) <= self.tol
+            if status == Status.OPTIMAL and not holds:
                 edge = "Some rows lie within rounding of the edge of a loss's domain."
                 return self._unless_feasible() or self._result(
                     Status.INACCURATE if true.finite else Status.FAILED, edge

@@ -1,5 +1,7 @@
 """When the last stage may stop, and what it may claim."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cvx_sa.algorithms.stored.centre import ROUNDING, Centre, Prices
@@ -10,6 +12,7 @@ from cvx_sa.model import Model
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35% too large
 ZERO = 1e-14  # of the objective's magnitude at the start
+MOST_CANCELLATION = 1e4  # by which rounding errors may count as larger than at the start
 SMALL_STRAIN = 0.2
 CHEAP_PASS = 300_000  # entries; below this a confirming step costs next to nothing
 
@@ -23,6 +26,7 @@ class Judge:
         self._before: Proposal | None = None
         self.scale = 0.0  # the objective's magnitude at the start
         self._prices = Prices()  # the lowest so far: a constraint that can only just be met has wild ones
+        self._start: Centre | None = None
         self._least_move: Centre | None = None
         self._has_stumbled = False
         self._floor = _floor(estimator.model)
@@ -41,6 +45,10 @@ class Judge:
 
     def note_scale(self, centre: Centre) -> None:
         self.scale = self.scale or centre.magnitude
+        if self._start is None and any(
+            summary.sensitivity or summary.magnitude for summary in centre.summaries
+        ):
+            self._start = replace(centre, live={})
 
     def note_stumble(self, centre: Centre) -> None:
         """A step has failed, which may be because there is nothing left to resolve."""
@@ -82,8 +90,14 @@ class Judge:
         return 0.0 if self._least_move is None else self._least_move.merit_rounding(self._prices) / ROUNDING
 
     def rounding(self, centre: Centre) -> float:
-        """In the objective, and in the constraints that hold it up."""
-        return centre.merit_rounding(self._prices)
+        """In the objective, and in the constraints that hold it up.
+
+        A point that has run away along a flat direction must not be excused by its own errors.
+        """
+        start = self._start or centre
+        return min(
+            centre.merit_rounding(self._prices), MOST_CANCELLATION * start.merit_rounding(self._prices)
+        )
 
     def estimate(self, centre: Centre) -> float:
         """The gap, if the smooth terms' curvature holds as far as the optimum."""
