@@ -63,3 +63,14 @@ def test_a_column_that_is_constant_only_at_first_is_kept():
     problem = cp.Problem(cp.Minimize(cp.norm1(X @ w - cp.mean(X @ w) - 3 * (X[:, 0] - 5))))
     problem.solve(solver=SA_IPM)
     assert w.value == pytest.approx([3])
+
+
+@pytest.mark.parametrize("rows", [1000, 20_000])
+def test_a_day_of_unix_times_beside_an_intercept(rows):
+    (X, y), w, b = standardised(rows, np.float64), cp.Variable(7), cp.Variable()
+    days = np.random.default_rng(1).random(rows)
+    least = np.linalg.lstsq(np.column_stack([X, days, np.ones(rows)]), y + days)[1][0]
+    residual = np.column_stack([X, 1.7e9 + 86_400 * days]) @ w + b - (y + days)
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(residual)))
+    assert problem.solve(solver=SA_IPM) == pytest.approx(least, rel=1e-8)
+    assert problem.status == cp.OPTIMAL
