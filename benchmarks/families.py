@@ -258,15 +258,15 @@ FAMILIES = {
 }
 
 VARIANTS = {
-    "another seed": Variant(rows=200_000, seed=101),
-    "100,000 rows": Variant(rows=100_000, seed=102),
-    "5,000,000 rows": Variant(rows=5_000_000, features=50, seed=103),
-    "10 features": Variant(rows=500_000, features=10, seed=104),
-    "500 features": Variant(rows=50_000, features=500, seed=105),
-    "heavy tails": Variant(rows=200_000, seed=106, heavy_tails=True),
-    "1% positives": Variant(rows=200_000, seed=107, rare_positives=True),
-    "badly scaled": Variant(rows=200_000, seed=108, badly_scaled=True),
-    "Fortran order": Variant(rows=200_000, seed=109, fortran=True),
+    "another seed": Variant(rows=200_000, seed=201),
+    "100,000 rows": Variant(rows=100_000, seed=202),
+    "5,000,000 rows": Variant(rows=5_000_000, features=50, seed=203),
+    "10 features": Variant(rows=500_000, features=10, seed=204),
+    "500 features": Variant(rows=50_000, features=500, seed=205),
+    "heavy tails": Variant(rows=200_000, seed=206, heavy_tails=True),
+    "1% positives": Variant(rows=200_000, seed=207, rare_positives=True),
+    "badly scaled": Variant(rows=200_000, seed=208, badly_scaled=True),
+    "Fortran order": Variant(rows=200_000, seed=209, fortran=True),
     **{name: Variant(table=name) for name in TABLES},
 }
 

@@ -21,6 +21,11 @@ from benchmarks.peers import PEERS
 from benchmarks.timing import Solved, duration, peak_bytes, print_header, print_row, solve_cold, timed, times
 
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "speed.png"
+SETS = {
+    "main": {"main": Variant()},
+    "variants": VARIANTS,
+    "middle": {"2,000 features": Variant(rows=20_000, features=2000, seed=210)},
+}
 HEAT_SHARE = 20
 GRACE = 0.02  # seconds on top of half the peer's time, for peers that take milliseconds
 
@@ -33,7 +38,7 @@ class Line:
     ours: Solved
     error: float
     product_seconds: float
-    memory_share: float | None
+    memory_share: float
     heats: list[race.Outcome]
     finals: list[race.Outcome]
 
@@ -57,7 +62,7 @@ class Line:
             duration(ours.seconds) + ("" if ours.status == "optimal" else f" ({ours.status})"),
             *(duration(ours.build_seconds), f"{peer.peer}: {peer}", self.speedup, f"{ours.passes:.1f}"),
             times(ours.seconds / self.product_seconds),
-            "" if self.memory_share is None else f"{self.memory_share:.0%}",
+            f"{self.memory_share:.0%}",
             f"{self.error:.0e}",
         )
 
@@ -78,6 +83,11 @@ def judge(instance, ours):
     return partial(race.error, instance, optimum=instance.objective(ours.w))
 
 
+def _heat_rows(instance):
+    least = 2000 if sp.issparse(instance.X) else max(2000, 4 * instance.features)
+    return max(instance.rows // HEAT_SHARE, least) // 20 * 20
+
+
 def measure(name, peers, label, variant, settings):
     if settings.rows:
         instance = shrunk(name, variant, settings.rows, variant.features)
@@ -86,11 +96,11 @@ def measure(name, peers, label, variant, settings):
     X = instance.X
     ours = solve_cold(instance)
     data_bytes = X.data.nbytes + X.indices.nbytes if sp.issparse(X) else X.nbytes
-    memory_share = peak_bytes(instance) / data_bytes if settings.set == "main" else None
+    memory_share = peak_bytes(instance) / data_bytes
     product_seconds = min(timed(X.__matmul__, np.ones(instance.features))[0] for _ in range(3))
 
     cap = min(settings.cap, max(settings.cap_ratio * ours.seconds, race.LEAST_CAP))
-    small = shrunk(name, variant, max(instance.rows // HEAT_SHARE, 2000) // 20 * 20, instance.features)
+    small = shrunk(name, variant, _heat_rows(instance), instance.features)
     heats = race.heat(peers, small, judge(small, solve_cold(small, repeats=1)), max(cap / 8, 0.1))
     finals = race.final(peers, heats, instance, judge(instance, ours), cap)
 
@@ -140,9 +150,9 @@ def plot(lines, path):
 
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--set", choices=["main", "variants"], default="main")
+    parser.add_argument("--set", choices=SETS, default="main")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS)
     parser.add_argument("--rows", type=int, help="in place of each instance's own, for a quick look")
     parser.add_argument("--cap", type=float, default=12.0, help="seconds for one run of a peer")
     parser.add_argument("--cap-ratio", type=float, help="the cap as a multiple of our time (variants: 3)")
@@ -160,7 +170,9 @@ def main(arguments=None):
     peers = {name: race.warmed(PEERS[name], shrunk(name, Variant(), 400, 5)) for name in names}
     for name in names:  # loads our own modules
         solve_cold(shrunk(name, Variant(), 4000, 5), repeats=1)
-    variants = {"main": Variant()} if settings.set == "main" else {v: VARIANTS[v] for v in settings.variants}
+    variants = {
+        label: each for label, each in SETS[settings.set].items() if label in (settings.variants or [label])
+    }
     print_header(*HEADER)
     lines, failures = [], []
     for label, variant in variants.items():
