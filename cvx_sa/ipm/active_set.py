@@ -8,7 +8,7 @@ import numpy as np
 
 from cvx_sa.arrays import Array, dense
 from cvx_sa.ipm.kkt.bordered import Bordered
-from cvx_sa.ipm.program import Duals, Place, Program, Solution, Status
+from cvx_sa.ipm.program import ROUNDING, Duals, Place, Program, Solution, Status
 from cvx_sa.ipm.scaling import reciprocal
 
 SHIFT = 1e-12  # for a singular face; solving again from the new point removes its effect
@@ -39,6 +39,7 @@ class ActiveSet:
         self.program, self.tol = program, max(MARGIN * tol, 1e-14)
         self.P, self.G = dense(program.P), dense(program.G)
         self.G_sizes, self.slopes = np.abs(self.G), np.abs(program.q) + program.l1
+        self.P_sizes = np.abs(self.P)
         self.equality = np.arange(len(program.h)) < program.cones.zero
         # Units: curvature sets them where there is some, and the rows of G elsewhere.
         root = np.sqrt(np.maximum(self.P.diagonal(), 0.0))
@@ -78,6 +79,9 @@ class ActiveSet:
             gradient = Px + p.q + z @ G
             dual_room = self.slopes + np.abs(Px) + np.abs(z) @ self.G_sizes
             dual_room = self.tol * (dual_room + 1e-3 * (dual_room * columns).max(initial=0) / columns)
+            # Where columns are nearly collinear, Px is far smaller than its terms and their rounding.
+            noise = ROUNDING * (self.P_sizes @ np.abs(x))
+            dual_room += np.minimum(noise, 1e4 * dual_room)
             row_sizes = np.abs(p.h) + self.G_sizes @ p.magnitudes(x, columns)
             if not np.isfinite(dual_room).all():
                 return None
@@ -109,7 +113,8 @@ class ActiveSet:
                 upper = np.where(x == p.upper, np.maximum(-left, 0), 0)
                 error = np.abs((gradient + signs) * x)[free].sum() + np.abs(z * slack)[active].sum()
                 value = float(x @ (Px / 2 + p.q) + p.l1 @ np.abs(x - p.kink) + p.constant)
-                if error <= self.tol * (np.abs(x) @ (self.slopes + np.abs(Px)) + abs(value)) or not x.any():
+                terms = np.abs(x) @ (self.slopes + np.abs(Px)) + abs(value)
+                if error <= self.tol * terms + noise @ np.abs(x) or not x.any():
                     status = Status.OPTIMAL if gap is None or error <= gap else Status.INACCURATE
                     return Solution(
                         status, x, Duals(z, lower, upper), value, value - error, 0.0, count, places_of(p, x)

@@ -37,6 +37,10 @@ NO_MINIMISER = (
     "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
     " that the data is separable, in whole or in part. A penalty or bounds will give it one."
 )
+STALLED = (
+    "The steps stopped making progress. If a column hardly varies for its size, as raw timestamps may,"
+    " subtract its mean from the data."
+)
 
 
 def solve_stored(model: Model, options: Options, previous: Result | None = None) -> Result:
@@ -166,9 +170,9 @@ class Search:
             return self._result(Status.OPTIMAL)
         if step.status == Status.INFEASIBLE or judge.proves_infeasible(proposal):
             return outcome.infeasible(estimator, step.duals, proposal)
-        if step.status == Status.UNBOUNDED:
+        if step.status == Status.UNBOUNDED and not judge.has_floor:
             return self._unless_feasible() or outcome.unbounded(estimator, step.x, step.duals)
-        if step.status == Status.FAILED:
+        if step.status in (Status.FAILED, Status.UNBOUNDED):
             return self._short_of_tolerance(centre)
         if ratio > SLOW and judge.strained(centre) and judge.residual(centre) <= self.tol:
             if ratio < 1 and judge.is_close(centre) and has_endless_tail(estimator, proposal):
@@ -187,7 +191,7 @@ class Search:
         if self.judge.is_nearly_solved(centre):
             status = Status.INACCURATE if self.tol else Status.LIMIT
             return self._result(status, "Rounding errors stopped the solve short of the tolerance.")
-        return self._unless_feasible() or self._result(Status.FAILED, "The steps stopped making progress.")
+        return self._unless_feasible() or self._result(Status.FAILED, STALLED)
 
     def _unless_feasible(self) -> Result | None:
         """Searches for any feasible point. None if it finds one."""

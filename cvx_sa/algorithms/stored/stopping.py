@@ -140,6 +140,10 @@ class Judge:
             return False
         return proof.decrease <= max(before.decrease / 2, 0.05 * tolerance)
 
+    @property
+    def has_floor(self) -> bool:
+        return self._floor > -np.inf
+
     def is_on_floor(self, centre: Centre) -> bool:
         return centre.objective - self._floor <= self.tolerance(centre)
 
