@@ -94,9 +94,9 @@ class Judge:
 
         A point that has run away along a flat direction must not be excused by its own errors.
         """
-        start = self._start or centre
+        start = (self._start or centre).merit_rounding(self._prices)
         return min(
-            centre.merit_rounding(self._prices), MOST_CANCELLATION * start.merit_rounding(self._prices)
+            centre.merit_rounding(self._prices), ROUNDING * centre.magnitude + MOST_CANCELLATION * start
         )
 
     def estimate(self, centre: Centre) -> float:
