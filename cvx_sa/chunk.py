@@ -13,6 +13,7 @@ from cvx_sa.losses.base import Curvature
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch, read, row_count
 
+BLOCK_ENTRIES = 2**18
 GRAM_ENTRIES = 2**19
 SPARSE_SHARE = 0.08  # with more nonzeros than this, dense products are faster
 
@@ -77,6 +78,27 @@ class Chunk:
             own = own if _is(scale, 1.0) else own * scale
             pieces.append(own.sum(axis=1) if data is None else _product(own, data).ravel())
         return np.concatenate(pieces)
+
+    def scores_and_adjoint(self, theta: Array) -> tuple[Array, Array] | None:
+        """z and the gradient of ½ Σ z², or None unless the data is one plain matrix with its rows in order.
+
+        Nothing but a sum stands between the two products, so they can take turns on blocks small enough to
+        stay in a near cache. For other losses the calls on each block would cost more than that saves.
+        """
+        matrices = [(k, data) for k, data in enumerate(self._data) if data is not None]
+        if len(matrices) != 1 or not self._is_plain or not matrices[0][1].flags.c_contiguous:
+            return None
+        (k, data), scales = matrices[0], np.repeat(self._scales, [part.width for part in self.term.parts])
+        own, scaled = slice(k, k + data.shape[1]), scales * theta
+        z = np.broadcast_to(self.offset, self.count) + (scaled[:k].sum() + scaled[own.stop :].sum())
+        total, size = np.zeros(data.shape[1]), max(BLOCK_ENTRIES // data.shape[1], 1)
+        for start in range(0, self.count, size):
+            rows, scores = data[start : start + size], z[start : start + size]
+            scores += np.dot(rows, scaled[own])
+            total += np.dot(scores, rows)
+        adjoint = np.full(len(theta), z.sum() if len(self._data) > 1 else 0.0)
+        adjoint[own] = total
+        return z, scales * adjoint
 
     def losses(self, z: Array) -> tuple[Array, Array]:
         """Each row's share of the term, and its derivative in the scores, with weights and tilts."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
+from cvx_sa import chunk
 from cvx_sa.algorithms.leverage import leverage_sketch
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import fold
@@ -102,3 +103,18 @@ def test_live_rows_stand_in_for_all_rows_without_bias(steepness):
         live = Tracker(term, term).gather(term.rows, request, summary, 1.0)
         estimates.append(live.weight @ remainders(live.scores, live.moves(step)))
     assert np.mean(estimates) == pytest.approx(remainders(offset, X @ step).sum(), rel=0.05)
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_fold_of_squares_in_blocks_agrees_with_dense_algebra(place, monkeypatch):
+    monkeypatch.setattr(chunk, "BLOCK_ENTRIES", 64)
+    rng = np.random.default_rng(0)
+    X, offset, theta = rng.normal(size=(100, 3)), rng.normal(size=100), rng.normal(size=5)
+    parts, columns = [Part(None, 1, 2.0), Part(None, 1, -1.0)], [np.full(100, 2.0), np.full(100, -1.0)]
+    parts.insert(place, Part(Field(0), 3, 0.5))
+    columns.insert(place, 0.5 * X)
+    rows, J = Rows({0: X, 1: offset}), np.column_stack(columns)
+    term = Term(Square(), rows, tuple(parts), sp.eye_array(5, format="csr"), np.zeros(5), Field(1), 3.0)
+    (summary,), z = fold(rows, [Request(term, theta)], Workers()), J @ theta + offset
+    assert summary.value == pytest.approx(3 * z @ z, rel=1e-13)
+    assert summary.gradient == pytest.approx(6 * z @ J, rel=1e-12)

@@ -14,6 +14,7 @@ from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, SmoothLoss
 from cvx_sa.losses.extension import score_range
 from cvx_sa.losses.piecewise_linear import Nonpositive
+from cvx_sa.losses.square import Square
 from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows, Sums
 from cvx_sa.rows.threads import Workers
@@ -91,6 +92,9 @@ def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, star
 
 def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> Summary:
     chunk, loss = Chunk(request.term, batch), request.term.loss
+    draws = request.curvature_rows or request.live_rows or request.sketch is not None
+    if isinstance(loss, Square) and not draws and (summary := _fold_squares(request, chunk)):
+        return summary
     z = chunk.scores(request.theta)
     values, slopes = chunk.losses(z)
     sizes = np.abs(z) + (np.abs(chunk.offset) + request.summand)
@@ -108,7 +112,7 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
         found["excess"] = max(float(z.max()), 0.0)
     if request.step is not None and isinstance(loss, SmoothLoss):
         found["strain"] = float(loss.strain(z, chunk.moves(request.step[None])[0]).max())
-    if request.curvature_rows or request.live_rows or request.sketch is not None:
+    if draws:
         draw = Draw(request, chunk, z, typical, start, total_rows)
         found["unevenness"] = draw.unevenness()
         if request.curvature_rows:
@@ -124,6 +128,22 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
         typical,
         **found,
     )
+
+
+def _fold_squares(request: Request, chunk: Chunk) -> Summary | None:
+    """With one weight for all rows, every sum is a dot product, which saves a third of a pass."""
+    if (
+        np.ndim(chunk.weight)
+        or request.term.tilt != 0.0
+        or not (both := chunk.scores_and_adjoint(request.theta))
+    ):
+        return None
+    (z, adjoint), weight, offset = both, chunk.weight, np.broadcast_to(chunk.offset, chunk.count)
+    spread = float(np.dot(z, z))
+    size = np.sqrt(spread / chunk.count)
+    typical = size + np.sqrt(np.dot(offset, offset) / chunk.count) + request.summand
+    sensitivity = 2 * weight * chunk.count * size * typical
+    return Summary(weight * spread, 2 * weight * adjoint, weight * spread, sensitivity, spread, typical)
 
 
 def _add(first: Any, second: Any) -> Any:

@@ -98,7 +98,8 @@ def _single_will_do(tracker: Tracker, count: int, whole: bool) -> bool:
 
 def _curvature_rows(tracker: Tracker, count: int, final: bool) -> float:
     """On all rows, a sample that costs about half a pass, which balances the passes that it saves."""
-    if tracker.metric is None or (wants_whole_hessian(tracker) if final else tracker.even and tracker.smooth):
+    is_plain = tracker.quadratic or (tracker.even and tracker.smooth)
+    if tracker.metric is None or (wants_whole_hessian(tracker) if final else is_plain):
         return np.inf
     rows: float = CURVATURE_ROWS_PER_UNKNOWN * tracker.term.freedom
     if tracker.smooth and final:

@@ -143,7 +143,9 @@ class Tracker:
         if summary.hessian is not None:
             self.metric, self.curved_rows = summary.hessian, summary.curved_rows
             self.metric_rows = min(request.curvature_rows, count)
-            self.exact_metric = request.curvature_rows == np.inf and not request.single
+            # Single precision is exact enough for a sample, once a sketch has told if its rows are alike.
+            is_precise = not request.single or (count < self.all_rows and request.sketch is not None)
+            self.exact_metric = request.curvature_rows == np.inf and is_precise
             self.well_conditioned = is_well_conditioned(self.metric)
         self.even = (
             bool(self.well_conditioned)
