@@ -91,4 +91,6 @@ def _falls_far_beyond(estimator: Estimator, proposal: Proposal, steps: float, by
         for bound, excess in trial.excesses.items()
     ):
         return False
-    return trial.merit(prices) <= centre.merit(prices) + centre.merit_rounding(prices) - by
+    # So far out, rounding alone can make a fall.
+    least_fall = by + trial.merit_rounding(prices) if by else -centre.merit_rounding(prices)
+    return trial.merit(prices) <= centre.merit(prices) - least_fall
