@@ -25,3 +25,15 @@ def block(rows: Array, columns: Array) -> tuple:
     if rows[-1] - rows[0] + 1 == len(rows) and columns[-1] - columns[0] + 1 == len(columns):
         return slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
     return np.ix_(rows, columns)
+
+
+def product(left: Matrix, right: Matrix) -> Array:
+    """matmul keeps the interpreter's lock when its result is small, and dot copies what is not contiguous."""
+    is_dense = isinstance(left, np.ndarray) and isinstance(right, np.ndarray)
+    use_dot = is_dense and (left if left.size > right.size else right).flags.forc
+    return np.dot(left, right) if use_dot else left @ right
+
+
+def square(matrix: Matrix) -> Array:
+    """matrixᵀ matrix, dense and in double precision."""
+    return dense(matrix.T @ matrix).astype(float, copy=False)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix, block, dense, scale_rows
+from cvx_sa.arrays import Array, Matrix, block, dense, product, scale_rows, square
 from cvx_sa.losses.base import Curvature
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch, read, row_count
@@ -76,7 +76,7 @@ class Chunk:
         for part, data, scale in zip(self.term.parts, self._data, self._scales, strict=True):
             own = slopes if part.scores == tuple(range(len(slopes))) else slopes[list(part.scores)]
             own = own if _is(scale, 1.0) else own * scale
-            pieces.append(own.sum(axis=1) if data is None else _product(own, data).ravel())
+            pieces.append(own.sum(axis=1) if data is None else product(own, data).ravel())
         return np.concatenate(pieces)
 
     def scores_and_adjoint(self, theta: Array) -> tuple[Array, Array] | None:
@@ -123,7 +123,7 @@ class Chunk:
             factors = np.sqrt(weight * curvature)
             if self._is_plain and factors.size and factors.min() == factors.max():
                 return self._plain_gram(factors[0], precision)
-            return _square(self._assemble(factors[None], None, precision)[0])
+            return square(self._assemble(factors[None], None, precision)[0])
         if self.count > size:  # the Jacobian of several scores is many times the size of the data
             weight, blocks = (
                 np.broadcast_to(weight, self.count),
@@ -132,14 +132,14 @@ class Chunk:
             return reduce(
                 add, (self.take(rows).gram(curvature.take(rows), weight[rows], precision) for rows in blocks)
             )
-        total = _square(self._assemble(np.sqrt(weight) * curvature.vector, None, precision)[0])
+        total = square(self._assemble(np.sqrt(weight) * curvature.vector, None, precision)[0])
         total *= curvature.sign
         if curvature.diagonal is not None:
             roots = np.sqrt(weight * curvature.diagonal)
             for score in range(self.term.scores):
                 matrix, places = self._assemble(roots, score, precision)
                 if len(places):
-                    total[block(places, places)] += _square(matrix)
+                    total[block(places, places)] += square(matrix)
         return total
 
     def jacobians(self) -> list[Matrix]:
@@ -183,11 +183,6 @@ class Chunk:
         return matrix, columns
 
 
-def _product(left: Array, data: Matrix) -> Array:
-    """matmul keeps the interpreter's lock when its result is small, and dot copies what is not contiguous."""
-    return np.dot(left, data) if isinstance(data, np.ndarray) and data.flags.c_contiguous else left @ data
-
-
 def _rows(data: Matrix, rows: Array) -> Matrix:
     return data.take(rows, axis=0) if isinstance(data, np.ndarray) and data.flags.c_contiguous else data[rows]
 
@@ -198,7 +193,3 @@ def _by_score(values: Any) -> Any:
 
 def _is(values: Any, constant: float) -> bool:
     return isinstance(values, float) and values == constant
-
-
-def _square(matrix: Matrix) -> Array:
-    return dense(matrix.T @ matrix).astype(float, copy=False)

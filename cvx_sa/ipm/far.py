@@ -126,6 +126,6 @@ def _units(path: Path, status: Status, least: Array) -> Array:
     slack = form.slack(point.s / point.tau)
     balanced: Program = balance(replace(form.program, h=slack), slack)[0]
     sizes, linear = balanced.cones.sizes(), balanced.cones.zero + balanced.cones.nonneg
-    room = np.maximum.reduceat(np.abs(balanced.h), np.cumsum(sizes) - sizes).repeat(sizes)
+    room = np.maximum.reduceat(np.abs(balanced.h), balanced.cones.starts()).repeat(sizes)
     shares = rescale(abs(sp.csr_array(balanced.G)[linear:]), 1 / room[linear:], units)
     return units / np.maximum(shares.max(axis=0).toarray().ravel(), 1)

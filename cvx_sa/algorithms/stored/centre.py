@@ -78,6 +78,15 @@ class Centre:
         return ROUNDING * (self.magnitude + self._total(None, self._sensitivities))
 
     @cached_property
+    def dust(self) -> float:
+        """Where a penalty alone is minimised, its unknowns can vanish beside others that do not.
+
+        Those others may be in far larger units, as a sum of squares is, so their size counts only up to 1.
+        """
+        slopes = np.abs(self.small.q) + self.small.l1
+        return 1e-20 * slopes[slopes > 0].min() * min(np.abs(self.x).max(), 1.0) if slopes.any() else 0.0
+
+    @cached_property
     def violation(self) -> float:
         """Of the small part's constraints."""
         return self.small.violation(self.x)

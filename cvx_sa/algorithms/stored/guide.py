@@ -133,9 +133,10 @@ class Guide:
         olds = [] if last is None else last.requests
         factors = [new.term.multiple_of(old.term) for new, old in zip(requests, olds, strict=False)]
         if last is None or not all(factors) or self._has_flattened:
+            whole = centre.summaries
             if _is_narrow(estimator):
                 requests = [replace(each, curvature_rows=np.inf, single=True) for each in requests]
-            whole = estimator.fold_all(requests) if _is_narrow(estimator) else centre.summaries
+                whole = estimator.fold_all(requests)
             self._errors = list(map(Error.between, whole, sampler.fold_all(requests), requests))
             self._strain, self._traces = np.inf, []
             return

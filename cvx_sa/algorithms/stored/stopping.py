@@ -10,7 +10,7 @@ from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.resolution import least_move
 from cvx_sa.model import Model
 
-SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35% too large
+SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35 to 60% too large
 ZERO = 1e-14  # of the objective's magnitude at the start
 MOST_CANCELLATION = 1e4  # by which rounding errors may count as larger than at the start
 SMALL_STRAIN = 0.2
@@ -76,7 +76,7 @@ class Judge:
 
     def tolerance(self, centre: Centre) -> float:
         """An optimum of zero has no size of its own, so there it is the rounding error."""
-        noise = max(1e3 * self.rounding(centre), self._resolution, _dust(centre))
+        noise = max(1e3 * self.rounding(centre), self._resolution, centre.dust)
         if (
             self.tol
             and abs(centre.objective) <= max(noise, 1e-24 * self.scale)
@@ -196,15 +196,6 @@ class Judge:
         least = proposal.step.least_change - (SAFETY - 1) * proposal.decrease
         settled = proposal.decrease <= max(1e-6 * violation, 1e-2 * self.tol)
         return proposal.restoring and proposal.sound and settled and least > max(self.tol, 1e-12)
-
-
-def _dust(centre: Centre) -> float:
-    """Where a penalty alone is minimised, its unknowns can vanish beside others that do not.
-
-    Those others may be in far larger units, as a sum of squares is, so their size counts only up to 1.
-    """
-    slopes = np.abs(centre.small.q) + centre.small.l1
-    return 1e-20 * slopes[slopes > 0].min() * min(np.abs(centre.x).max(), 1.0) if slopes.any() else 0.0
 
 
 def _floor(model: Model) -> float:

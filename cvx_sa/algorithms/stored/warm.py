@@ -40,5 +40,6 @@ class Memory:
         requests = [replace(old, term=new.term) for old, new in zip(last.requests, trackers, strict=True)]
         live = {k: rows for k, rows in last.live.items() if factors[k] == 1}
         centre = Centre(model.small, x, requests, list(map(Summary.scaled, last.summaries, factors)), live)
-        is_guided = self.guide is not None and self.guide.suits(estimator)
-        return self.guide.lead(estimator, centre, tol) if self.guide is not None and is_guided else centre
+        if self.guide is not None and self.guide.suits(estimator):
+            return self.guide.lead(estimator, centre, tol)
+        return centre

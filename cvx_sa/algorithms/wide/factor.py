@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from cvx_sa.algorithms.wide.outline import Operator
 from cvx_sa.algorithms.wide.sums import Bend
-from cvx_sa.arrays import Array, Matrix, dense, scale_rows
+from cvx_sa.arrays import Array, Matrix, dense, scale_rows, square
 from cvx_sa.rows.threads import Workers
 
 LARGEST_FACTOR = 4000  # the order of a dense matrix that may be formed
@@ -28,9 +28,9 @@ def factor_price(bends: list[Bend]) -> float:
     stored = sum(bend.design.entries * len(bend.weights) for bend in bends) if is_sparse else size * rows
     if order > LARGEST_FACTOR or (stored > LARGEST_ROOT and (is_sparse or size > rows)):
         return np.inf
-    square = SCATTERED * stored**2 / longer if is_sparse else longer * order**2 / 2
+    forming = SCATTERED * stored**2 / longer if is_sparse else longer * order**2 / 2
     product = (SPARSE if is_sparse else DENSE) * sum(bend.design.entries for bend in bends) + CALL
-    return (square + order**3 / 3 + 2 * SCATTERED * stored) / product
+    return (forming + order**3 / 3 + 2 * SCATTERED * stored) / product
 
 
 class Factor:
@@ -75,7 +75,7 @@ class Factor:
 
         def share(piece: tuple[Bend, slice]) -> Array:
             bend = piece[0].on_rows(np.arange(piece[1].start, piece[1].stop))
-            return functools.reduce(np.add, (_inner(bend.design.matrix(factors)) for factors in bend.roots()))
+            return functools.reduce(np.add, (square(bend.design.matrix(factors)) for factors in bend.roots()))
 
         pieces = [
             (bend, rows)
@@ -86,7 +86,7 @@ class Factor:
 
     def _square(self, tall: Matrix) -> Array:
         return self._pool.sum(
-            lambda rows: _inner(tall[rows]), _slabs(tall.shape[0], tall.shape[1], sp.issparse(tall))
+            lambda rows: square(tall[rows]), _slabs(tall.shape[0], tall.shape[1], sp.issparse(tall))
         )
 
 
@@ -99,10 +99,6 @@ def _slabs(count: int, width: int, is_sparse: bool) -> list[slice]:
     pairs = 1 if is_sparse else -(-count // max(2 * width, 2 * SLAB_ENTRIES // width))
     slabs = 2 * pairs if count * width > SLAB_ENTRIES // 2 else 1
     return [slice(count * k // slabs, count * (k + 1) // slabs) for k in range(slabs)]
-
-
-def _inner(matrix: Matrix) -> Array:
-    return dense(matrix.T @ matrix)
 
 
 def _cholesky(matrix: Array, diagonal: Array) -> Operator:

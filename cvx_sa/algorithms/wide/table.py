@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.wide.correlations import MOST_COLUMNS, Correlations
-from cvx_sa.arrays import Array, Matrix
+from cvx_sa.arrays import Array, Matrix, product
 from cvx_sa.rows.access import CsrReader
 from cvx_sa.rows.threads import Workers
 
@@ -61,7 +61,7 @@ class Table:
 
         def share(k: int) -> Array:
             block = self._block(k, False)
-            return _product(block.T, turn(_product(block, operand).T, slice(*self._ends[k : k + 2])).T)
+            return product(block.T, turn(product(block, operand).T, slice(*self._ends[k : k + 2])).T)
 
         return pool.sum(share, range(len(self.blocks))).T
 
@@ -103,13 +103,13 @@ class Table:
     def _along(self, vectors: Array, pool: Workers, squared: bool) -> Array:
         """Each line's inner product with each vector."""
         operand = np.ascontiguousarray(vectors.T)
-        return np.concatenate(self._each(lambda k: _product(self._block(k, squared), operand), pool)).T
+        return np.concatenate(self._each(lambda k: product(self._block(k, squared), operand), pool)).T
 
     def _across(self, vectors: Array, pool: Workers, squared: bool) -> Array:
         """The sum of the lines, weighted by each vector."""
 
         def share(k: int) -> Array:
-            return _product(self._block(k, squared).T, vectors[:, self._ends[k] : self._ends[k + 1]].T)
+            return product(self._block(k, squared).T, vectors[:, self._ends[k] : self._ends[k + 1]].T)
 
         return pool.sum(share, range(len(self.blocks))).T
 
@@ -148,11 +148,6 @@ class Table:
 
     def _each(self, function: Callable[[int], Any], pool: Workers) -> list[Any]:
         return pool.map(function, range(len(self.blocks)))
-
-
-def _product(block: Matrix, operand: Array) -> Array:
-    """matmul keeps the interpreter's lock when its result is small, and dot copies what is not contiguous."""
-    return np.dot(block, operand) if isinstance(block, np.ndarray) and block.flags.forc else block @ operand
 
 
 def _squared(block: Matrix) -> Matrix:
