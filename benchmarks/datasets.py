@@ -50,6 +50,19 @@ TABLES = {
     ),
     "lectures": (("lme4", "InstEval"), "y", ["service"], ["studage", "lectage", "dept"]),
     "wages": (("AER", "CPSSW8"), "earnings", ["age"], ["gender", "region", "education"]),
+    "gss": (
+        ("stevedata", "gss_wages"),
+        "prestg10",
+        ["year", "age", "childs"],
+        ["gender", "educcat", "maritalcat", "wrkstat"],
+    ),
+    "scorecard": (
+        ("causaldata", "scorecard"),
+        "earnings_med",
+        ["year", "count_working", "count_not_working"],
+        ["pred_degree_awarded_ipeds"],
+    ),
+    "births": (("mosaicData", "Birthdays"), "births", ["year", "day"], ["wday", "month"]),
 }
 
 
