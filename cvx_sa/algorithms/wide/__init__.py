@@ -7,11 +7,11 @@ import scipy.sparse as sp
 
 from cvx_sa.algorithms.stored.search import solve_stored
 from cvx_sa.algorithms.stored.stages import tables
+from cvx_sa.algorithms.wide.bend import FEW_ROWS
 from cvx_sa.algorithms.wide.solver import STALLED, solve_without_matrix
-from cvx_sa.algorithms.wide.sums import FEW_ROWS
 from cvx_sa.ipm.program import Status
-from cvx_sa.losses.base import KinkedLoss, SmoothLoss
-from cvx_sa.losses.perspective import Perspective
+from cvx_sa.losses.base import SmoothLoss
+from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.piecewise_linear import Hinge, Linear, Nonpositive
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Model
@@ -84,8 +84,8 @@ def _width(model: Model) -> int:
 def _require_supported(model: Model) -> None:
     for term in model.terms:
         loss = term.loss
-        smooth = isinstance(loss, SmoothLoss) and not isinstance(loss, KinkedLoss | Perspective)
-        if not smooth and not isinstance(loss, Hinge | Linear | Nonpositive):
+        smooth = isinstance(loss, SmoothLoss) and not loss.multiscore
+        if not smooth and not isinstance(loss, LogSumExp | Hinge | Linear | Nonpositive):
             raise NotImplementedError(f"it has the loss {loss.name}")
         if term.root:
             raise NotImplementedError("it has an unsquared norm over rows")

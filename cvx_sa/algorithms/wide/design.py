@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.wide.table import Table
+from cvx_sa.algorithms.wide.table import Rowwise, Table
 from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.rows.threads import Workers
+
+BAND_ENTRIES = 2**14  # of scores
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,33 @@ class Strip:
     scale: Any  # a number, (rows,) or (scores, rows)
     scores: tuple[int, ...]
 
-    def factors(self, squared: bool) -> tuple[Matrix, Any]:
-        return (self.coefficients.power(2), self.scale**2) if squared else (self.coefficients, self.scale)
+    def vectors(self, x: Array, squared: bool = False) -> Array:
+        """Each score's c."""
+        return (self._coefficients(squared) @ x).reshape(len(self.scores), -1)
+
+    def add(self, x: Array, z: Array, pool: Workers, squared: bool) -> None:
+        def put(moves: Array, rows: slice) -> None:
+            z[self.places, rows] += self.scaled(moves, rows, squared)
+
+        self.table.times(self.vectors(x, squared), put, pool, squared)
+
+    def adjoint(self, slopes: Rowwise, pool: Workers, squared: bool) -> Array:
+        pulls = self.table.adjoint(
+            lambda rows: self.scaled(slopes(rows)[self.places], rows, squared), pool, squared
+        )
+        return self._coefficients(squared).T @ pulls.ravel()
+
+    def scaled(self, values: Array, rows: slice, squared: bool = False) -> Array:
+        scale = self.scale_at(rows)
+        if np.ndim(scale) == 0 and scale == 1:
+            return values
+        return (scale**2 if squared else scale) * values
+
+    @functools.cached_property
+    def places(self) -> Any:
+        """The index of its scores."""
+        first, stop = self.scores[0], self.scores[-1] + 1
+        return slice(first, stop) if self.scores == tuple(range(first, stop)) else list(self.scores)
 
     def on_unknowns(self, unknowns: Array, pool: Workers) -> "Strip":
         coefficients, width = self.coefficients[:, unknowns], self.table.shape[1]
@@ -41,6 +68,9 @@ class Strip:
 
     def scale_at(self, rows: Array | slice) -> Any:
         return self.scale if np.ndim(self.scale) == 0 else self.scale[..., rows]
+
+    def _coefficients(self, squared: bool) -> Matrix:
+        return self.coefficients.power(2) if squared else self.coefficients
 
 
 @dataclass(frozen=True)
@@ -61,10 +91,18 @@ class Design:
         return not self.strips or self.strips[0].table.is_sparse
 
     @property
-    def signs(self) -> Array:
-        """The signs that the largest table's rows are multiplied by."""
-        signs = np.ones(self.shape)
-        signs[self._places(self.strips[0])] = np.sign(self.strips[0].scale)
+    def bands(self) -> list[slice]:
+        """Runs of rows whose scores fit in a near cache."""
+        count = self.shape[1]
+        pieces = 2 * round(self.shape[0] * count / BAND_ENTRIES / 2) or 1
+        return [slice(count * k // pieces, count * (k + 1) // pieces) for k in range(pieces)]
+
+    def signs(self, rows: slice) -> Array:
+        """The signs that these rows of the largest table are multiplied by."""
+        main = self.strips[0]
+        own = np.sign(main.scale_at(rows))
+        signs = np.ones((self.shape[0], own.shape[-1] if own.ndim else 1))
+        signs[main.places] = own
         return signs
 
     @functools.cached_property
@@ -103,34 +141,27 @@ class Design:
         """`squared` squares each entry, if no two entries of a row share an unknown."""
         z = np.zeros(self.shape)
         for strip in self.strips:
-            coefficients, scale = strip.factors(squared)
-            moves = strip.table.times((coefficients @ x).reshape(len(strip.scores), -1), self.pool, squared)
-            z[self._places(strip)] += scale * moves
+            strip.add(x, z, self.pool, squared)
         return z
 
-    def adjoint(self, slopes: Array, squared: bool = False) -> Array:
-        total = np.zeros(self.size)
-        for strip in self.strips:
-            coefficients, scale = strip.factors(squared)
-            total += (
-                coefficients.T
-                @ strip.table.adjoint(scale * slopes[self._places(strip)], self.pool, squared).ravel()
-            )
-        return total
+    def adjoint(self, slopes: Array | Rowwise, squared: bool = False) -> Array:
+        part = slopes if callable(slopes) else lambda rows: slopes[:, rows]
+        return sum((strip.adjoint(part, self.pool, squared) for strip in self.strips), np.zeros(self.size))
 
     def there_and_back(self, x: Array, turn: Callable[[Array, slice], Array]) -> Array:
         """adjoint(turn(times(x), rows)), for a `turn` that treats each row by itself."""
         main, others = self.strips[0], replace(self, strips=self.strips[1:])
-        z, places = others.times(x), self._places(main)
+        is_alone = not others.strips and main.places == slice(0, self.shape[0])
+        z = np.zeros(0) if is_alone else others.times(x)
 
         def turn_main(moves: Array, rows: slice) -> Array:
-            scale = main.scale_at(rows)
-            z[places, rows] += scale * moves
+            if is_alone:
+                return main.scaled(turn(main.scaled(moves, rows), rows), rows)
+            z[main.places, rows] += main.scaled(moves, rows)
             z[:, rows] = turn(z[:, rows], rows)
-            return scale * z[places, rows]
+            return main.scaled(z[main.places, rows], rows)
 
-        vectors = (main.coefficients @ x).reshape(len(main.scores), -1)
-        pulls = main.table.there_and_back(vectors, turn_main, self.pool)
+        pulls = main.table.there_and_back(main.vectors(x), turn_main, self.pool)
         return main.coefficients.T @ pulls.ravel() + others.adjoint(z)
 
     def on_unknowns(self, unknowns: Array) -> "Design":
@@ -150,7 +181,7 @@ class Design:
         blocks = []
         for strip in self.strips:
             data = layout(strip.table.matrix())
-            blocks += [scale_rows(data, own) for own in strip.scale * factors[self._places(strip)]]
+            blocks += [scale_rows(data, own) for own in strip.scale * factors[strip.places]]
         coefficients = sp.vstack([strip.coefficients for strip in self.strips], format="csc")
         whole = blocks[0] if len(blocks) == 1 else stack(blocks)
         if self.is_sparse or (np.diff(coefficients.indptr) > 1).any():
@@ -161,6 +192,3 @@ class Design:
         places[used], values[used] = coefficients.indices, coefficients.data
         picked = whole.take(places, axis=1) if whole.flags.c_contiguous else whole[:, places]
         return np.multiply(picked, values, out=picked)
-
-    def _places(self, strip: Strip) -> Any:
-        return slice(None) if strip.scores == tuple(range(self.shape[0])) else list(strip.scores)

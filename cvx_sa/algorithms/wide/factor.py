@@ -1,13 +1,14 @@
 """The Newton matrix itself, formed and factored, and what that costs."""
 
 import functools
+import math
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse as sp
 
+from cvx_sa.algorithms.wide.bend import Bend
 from cvx_sa.algorithms.wide.outline import Operator
-from cvx_sa.algorithms.wide.sums import Bend
 from cvx_sa.arrays import Array, Matrix, dense, scale_rows, square
 from cvx_sa.rows.threads import Workers
 
@@ -25,7 +26,7 @@ def factor_price(bends: list[Bend]) -> float:
         return np.inf
     size, rows, is_sparse = bends[0].design.size, _rows(bends), bends[0].design.is_sparse
     order, longer = sorted((size, rows))
-    stored = sum(bend.design.entries * len(bend.weights) for bend in bends) if is_sparse else size * rows
+    stored = sum(bend.design.entries * bend.design.shape[0] for bend in bends) if is_sparse else size * rows
     if order > LARGEST_FACTOR or (stored > LARGEST_ROOT and (is_sparse or size > rows)):
         return np.inf
     forming = SCATTERED * stored**2 / longer if is_sparse else longer * order**2 / 2
@@ -91,7 +92,7 @@ class Factor:
 
 
 def _rows(bends: list[Bend]) -> int:
-    return sum(bend.weights.size for bend in bends)
+    return sum(math.prod(bend.design.shape) for bend in bends)
 
 
 def _slabs(count: int, width: int, is_sparse: bool) -> list[slice]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from cvx_sa.algorithms.wide.bend import Bend
 from cvx_sa.algorithms.wide.design import Design
 from cvx_sa.algorithms.wide.factor import Factor, factor_price
 from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.algorithms.wide.outline import Operator, Outline
-from cvx_sa.algorithms.wide.sums import Bend
 from cvx_sa.arrays import Array
 
 MOST_PRODUCTS = 500  # for one linear system
@@ -44,11 +44,11 @@ class Hessian:
         spend: Callable[[], bool],
         kept: Preconditioners,
     ):
-        whole = [each.curvature(z) for each, z in zip(objective.sums, point.scores, strict=True)]
+        whole = [each.curvature(z) for each, z in zip(objective.sums, objective.scores(point.x), strict=True)]
         self.bends = _restricted(whole, designs)
         self.P, self.extra = objective.P[unknowns][:, unknowns], damping * objective.metric[unknowns]
         self._objective, self._unknowns, self._spend, self._kept = objective, unknowns, spend, kept
-        self._curvatures = [bend.diagonal for bend in whole]
+        self._curvatures = [bend.traces for bend in whole]
         self._whole = max((bend.design for bend in whole), key=lambda design: design.entries)
         if (
             kept.outline is None
@@ -145,5 +145,5 @@ class Hessian:
 def _restricted(whole: list[Bend], designs: list[Design]) -> list[Bend]:
     """The bends that are left on these designs, the largest sum's first."""
     pairs = sorted(zip(whole, designs, strict=True), key=lambda pair: -pair[0].design.entries)
-    bends = (bend.on(design) for bend, design in pairs if design.entries)
+    bends = (bend.on(design, bend.design.strips[0].table.room) for bend, design in pairs if design.entries)
     return [bend for bend in bends if bend.design.entries]

@@ -92,7 +92,7 @@ def minimise(newton: Newton, point: Point, tol: float, budget: Budget) -> tuple[
     while now.error > tol and not progress.has_stalled(now) and budget.spend():
         if _settled(objective, now, tol):
             for k, each in objective.kinked:
-                each.recentre(now.point.scores[k], progress.round_steps <= EASY)
+                each.recentre(objective.scores(now.point.x)[k], progress.round_steps <= EASY)
             objective.stiffen(now.point)
             now = measure(objective, objective.reread(now.point))
             progress.new_round()
@@ -120,7 +120,7 @@ def _settled(objective: Objective, now: Measured, tol: float) -> bool:
     """Whether the kinks' smoothing, more than the minimisation, is what keeps the gap open."""
     if now.slack <= tol * now.scale / 2 and MARGIN * now.violation <= tol:
         return False
-    motion = sum(each.motion(now.point.scores[k]) for k, each in objective.kinked)
+    motion = sum(each.motion(objective.scores(now.point.x)[k]) for k, each in objective.kinked)
     return bool(
         np.sum(now.residual**2 / objective.metric) <= 0.1 * motion or now.descent <= tol * now.scale / 4
     )

@@ -37,16 +37,21 @@ class Newton:
         designs = [each.design.on_unknowns(working) for each in objective.sums]
         hessian = Hessian(objective, point, working, designs, self.damping, self._spend, self._kept)
         move = _minimise_in_box(hessian, slope, low - x, high - x, forcing, self._spend)
+        del hessian  # its curvatures make room for the moves
         if not slope @ move < 0:
             self.damping = max(30 * self.damping, 1e-6)
             return point
         end = point.x.copy()
         end[working] = np.where(move == low - x, low, np.where(move == high - x, high, x + move))
         moves = [design.times(move) for design in designs]
-        point, length = self._search(point, objective.inside(end), moves, float(slope @ move))
+        own = (objective.P @ point.x + small.q)[working] + np.where(above, 1, -1) * small.l1[working]
+        found, length = self._search(
+            point, objective.inside(end), moves, float(slope @ move), float(own @ move)
+        )
+        objective.advance(point, found, moves, length)
         change = 0.2 if length == 1 else 0.3 if length > 0.3 else 1 if length > 0.03 else 3
         self.damping = max(change * self.damping, LEAST_DAMPING)
-        return point
+        return found
 
     def _working_set(self, x: Array, residual: Array) -> Array:
         """The unknowns that are off their kinks and bounds, and the most eager of the others."""
@@ -61,8 +66,13 @@ class Newton:
         chosen[eager] = True
         return np.flatnonzero(chosen)
 
-    def _search(self, start: Point, end: Array, moves: list[Array], first: float) -> tuple[Point, float]:
-        """Finds where the slope along the segment is near zero. Rounding spares it longer than the values."""
+    def _search(
+        self, start: Point, end: Array, moves: list[Array], first: float, own: float
+    ) -> tuple[Point, float]:
+        """Finds where the slope along the segment is near zero. Rounding spares it longer than the values.
+
+        `first` is the slope at the start, and `own` the part of it that is not from the sums.
+        """
         objective, direction = self.objective, end - start.x
         bend = direction @ (objective.P @ direction)
         best, length = start, 1.0
@@ -70,8 +80,7 @@ class Newton:
         for trial in range(TRIALS):
             x = end if length == 1 else objective.inside(start.x + length * direction)
             point = objective.along(start, x, moves, length)
-            changes = zip(point.readings, start.readings, moves, strict=True)
-            slope = first + length * bend + sum(np.vdot(b.slopes - a.slopes, move) for b, a, move in changes)
+            slope = own + length * bend + sum(reading.rate for reading in point.readings)
             if slope <= -first * OVERSHOOT and point.merit <= start.merit + ROUNDING * start.size:
                 best, short, falling = point, length, slope
                 if length == 1 or slope >= first * UNDERSHOOT:

@@ -1,21 +1,22 @@
 """A model as smooth sums of scores plus a penalty on each unknown, and its optimality gap."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.sparse as sp
 
+from cvx_sa.algorithms.wide.bend import FEW_ROWS
 from cvx_sa.algorithms.wide.design import Design, Strip
-from cvx_sa.algorithms.wide.sums import FEW_ROWS, KinkedSum, Reading, SmoothSum, Sum
+from cvx_sa.algorithms.wide.sums import KinkedSum, Reading, SmoothSum, Sum
 from cvx_sa.algorithms.wide.table import Table
 from cvx_sa.arrays import Array, dense
-from cvx_sa.chunk import Chunk
 from cvx_sa.ipm.program import Program
 from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.model import Model, Term
-from cvx_sa.rows.columns import Column, Field, keys, read
+from cvx_sa.rows.columns import Batch, Column, Field, keys, read
+from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.tables import require_finite
 from cvx_sa.rows.threads import Workers
 
@@ -29,14 +30,14 @@ class Layout(NamedTuple):
 
     design: Design
     offset: Array
-    chunk: Chunk  # has the weights and tilts
+    weight: Any
+    bare: Term  # with only the loss, the weights and the tilts
     norms: Array  # each unknown's weighted sum of squares
 
 
 @dataclass(frozen=True)
 class Point:
     x: Array
-    scores: list[Array]
     readings: list[Reading]
     value: float
     merit: float
@@ -47,6 +48,7 @@ class Objective:
     """`metric` is the Hessian's diagonal for typical curvatures: it puts all unknowns in one unit.
 
     `tables` and `layouts` are those of an earlier solve, which serve if the model still has their keys.
+    Scores take much memory, so only one point's are held.
     """
 
     def __init__(self, model: Model, pool: Workers, tables: Tables, layouts: dict[Term, Layout]):
@@ -62,6 +64,7 @@ class Objective:
             self.sums.append(_constraints(model.small, pool))
             self._norms.append(_norms(self.sums[-1].design, 1.0))
         self.kinked = [(k, each) for k, each in enumerate(self.sums) if isinstance(each, KinkedSum)]
+        self._held: tuple[Array, list[Array]] | None = None
         guesses = [np.zeros(self.small.size)] + ([] if model.start is None else [model.start])
         points = (self.at(self.inside(x)) for x in guesses)
         origin = next((point for point in points if np.isfinite(point.merit)), None)
@@ -77,7 +80,7 @@ class Objective:
         self.origin = self.reread(origin)
 
     def calibrate(self, point: Point) -> None:
-        triples = zip(self.sums, point.scores, self._norms, strict=True)
+        triples = zip(self.sums, self.scores(point.x), self._norms, strict=True)
         metric = sum(each.typical_curvature(z) * norms for each, z, norms in triples) + self.ridge
         if self.kinked and not metric.all():
             metric = np.where(metric > 0, metric, self._through_constraints(metric))
@@ -104,10 +107,33 @@ class Objective:
     def inside(self, x: Array) -> Array:
         return np.clip(x, self.small.lower, self.small.upper)
 
-    def at(self, x: Array, scores: list[Array] | None = None) -> Point:
-        if scores is None:
-            scores = [each.offset + move for each, move in zip(self.sums, self.moves(x), strict=True)]
-        readings = [each.read(z) for each, z in zip(self.sums, scores, strict=True)]
+    def scores(self, x: Array) -> list[Array]:
+        if self._held is None or self._held[0] is not x:
+            self._held = None  # frees them first
+            pairs = zip(self.sums, self.moves(x), strict=True)
+            self._held = x, [np.add(z, each.offset, out=z) for each, z in pairs]
+        return self._held[1]
+
+    def at(self, x: Array) -> Point:
+        """From scores that are computed anew."""
+        self._held = None
+        return self._point(x, [each.read(z) for each, z in zip(self.sums, self.scores(x), strict=True)])
+
+    def along(self, start: Point, x: Array, moves: list[Array], length: float) -> Point:
+        """At x, which is this far along a direction that makes these moves."""
+        triples = zip(self.sums, self.scores(start.x), moves, strict=True)
+        return self._point(x, [each.read(z, move, length) for each, z, move in triples])
+
+    def advance(self, start: Point, end: Point, moves: list[Array], length: float) -> None:
+        """Turns the start's scores into the end's, and spoils the moves."""
+        if end is start:
+            return
+        scores = self.scores(start.x)
+        for z, move in zip(scores, moves, strict=True):
+            z += move if length == 1 else np.multiply(move, length, out=move)
+        self._held = end.x, scores
+
+    def _point(self, x: Array, readings: list[Reading]) -> Point:
         small = self.small
         own: list[Any] = [
             x @ (self.P @ x) / 2,
@@ -116,15 +142,15 @@ class Objective:
             small.l1 @ np.abs(x - small.kink),
         ]
         value, merit, size = np.sum([reading[:3] for reading in readings], axis=0)
-        return Point(x, scores, readings, value + sum(own), merit + sum(own), size + sum(map(abs, own)))
+        return Point(x, readings, value + sum(own), merit + sum(own), size + sum(map(abs, own)))
 
     def reread(self, point: Point) -> Point:
         """After the kinks' smoothing has changed."""
-        return self.at(point.x, point.scores) if self.kinked else point
-
-    def along(self, start: Point, x: Array, moves: list[Array], length: float) -> Point:
-        """At x, which is this far along a direction that makes these moves."""
-        return self.at(x, [z + length * move for z, move in zip(start.scores, moves, strict=True)])
+        if not self.kinked:
+            return point
+        return self._point(
+            point.x, [each.read(z) for each, z in zip(self.sums, self.scores(point.x), strict=True)]
+        )
 
     def moves(self, x: Array) -> list[Array]:
         """The scores without their offsets."""
@@ -133,7 +159,7 @@ class Objective:
 
     def gradient(self, point: Point) -> Array:
         """Of all but the L1 penalty."""
-        pulls = (each.design.adjoint(r.slopes) for each, r in zip(self.sums, point.readings, strict=True))
+        pulls = (each.gradient(z) for each, z in zip(self.sums, self.scores(point.x), strict=True))
         return sum(pulls) + self.P @ point.x + self.small.q
 
     def slopes(self, x: Array, gradient: Array, own: Array | slice = slice(None)) -> tuple[Array, Array]:
@@ -190,7 +216,7 @@ class Objective:
         x, units = np.abs(point.x), np.sqrt(self.metric)
         # An unknown at zero takes a size from the others: the less of two, since units may mislead either.
         sizes = x + 1e-4 * np.minimum(x.max(), (x * units).max() / units)
-        found = [each.violation(sizes, point.scores[k]) for k, each in self.kinked]
+        found = [each.violation(sizes, self.scores(point.x)[k]) for k, each in self.kinked]
         return max(worst for worst, _ in found), sum(cost for _, cost in found)
 
     def _layout(self, term: Term) -> Layout:
@@ -206,22 +232,22 @@ class Objective:
             key, stop = (rows, part.data), start + part.width * len(part.scores)
             if key not in self.tables:
                 self.tables[key] = Table.of(_matrix(part.data, rows, batch))
-            scale = read(part.scale, batch)
-            scale = scale if np.isscalar(scale) else dense(scale).T
+            scale = _by_score(part.scale, batch)
             strips.append(
                 Strip(self.tables[key], sp.csc_array(term.coefficients[start:stop]), scale, part.scores)
             )
             start = stop
         design = Design(tuple(strips), (term.scores, rows.count), self.small.size, self.pool)
-        chunk = Chunk(replace(term, parts=()), batch)
-        offset = np.zeros(design.shape) + chunk.offset + _shifted(design, term.shift)
+        offset = _by_score(term.offset, batch) + _shifted(design, term.shift)
         design = replace(design, strips=tuple(sorted(strips, key=lambda strip: -strip.table.entries)))
-        return Layout(design, offset, chunk, _norms(design, chunk.weight))
+        light_rows = Rows({key: batch[key] for key in keys(term.weight) | keys(term.tilt) | {-1}})
+        weight, bare = read(term.weight, batch), replace(term, rows=light_rows, parts=(), offset=0.0)
+        return Layout(design, np.broadcast_to(offset, design.shape), weight, bare, _norms(design, weight))
 
     def stiffen(self, point: Point) -> None:
         """A constraint is as stiff as the objective along its normal; stiffer if it is one of few."""
         for k, each in self.kinked:
-            unit = np.asarray(each.weight * each.typical_curvature(point.scores[k]))
+            unit = np.asarray(each.weight * each.typical_curvature(self.scores(point.x)[k]))
             if each.is_constraint:
                 unit = (100 if each.offset.size <= FEW_ROWS else 1) / each.design.times(
                     1 / self.metric, squared=True
@@ -230,17 +256,26 @@ class Objective:
 
 
 def _sum(layout: Layout, pool: Workers) -> Sum:
-    design, offset, chunk = replace(layout.design, pool=pool), layout.offset, layout.chunk
-    if isinstance(chunk.term.loss, SmoothLoss):
-        return SmoothSum(design, offset, chunk)
-    if isinstance(chunk.term.loss, Nonpositive):
-        return KinkedSum(design, offset, 0.0, np.inf, chunk.tilt, True, chunk.weight)
-    low = 0.0 if isinstance(chunk.term.loss, Hinge) else chunk.weight
-    return KinkedSum(design, offset, low, chunk.weight, chunk.tilt, False, chunk.weight)
+    design, offset, weight, term, _ = layout
+    design = replace(design, pool=pool)
+    if isinstance(term.loss, SmoothLoss):
+        return SmoothSum(design, offset, weight, term)
+    tilt = _by_score(term.tilt, cast(Rows, term.rows).arrays)
+    if isinstance(term.loss, Nonpositive):
+        return KinkedSum(design, offset, 0.0, np.inf, tilt, True, weight)
+    return KinkedSum(
+        design, offset, 0.0 if isinstance(term.loss, Hinge) else weight, weight, tilt, False, weight
+    )
+
+
+def _by_score(column: Column, batch: Batch) -> Any:
+    values = read(column, batch)
+    return values if np.isscalar(values) else dense(values).T
 
 
 def _norms(design: Design, weight: Any) -> Array:
-    return design.adjoint(weight * np.ones(design.shape), squared=True)
+    weights = np.broadcast_to(weight, design.shape)
+    return design.adjoint(lambda rows: np.ascontiguousarray(weights[:, rows]), squared=True)
 
 
 def _constraints(small: Program, pool: Workers) -> KinkedSum:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import scipy.sparse as sp
 
+from cvx_sa.algorithms.wide.bend import Bend
 from cvx_sa.algorithms.wide.correlations import MOST_COLUMNS
 from cvx_sa.algorithms.wide.design import Design
-from cvx_sa.algorithms.wide.sums import Bend
 from cvx_sa.arrays import Array
 
 Operator = Callable[[Array], Array]
@@ -22,14 +22,13 @@ class Outline:
 
     def __init__(self, bends: list[Bend], unknowns: Array, may_turn: bool):
         self.unknowns, self._grid = unknowns, None
-        if may_turn and len(bends) == 1 and bends[0].vector is not None:
+        if may_turn and len(bends) == 1 and bends[0].design.shape[0] > 1:
             self._grid = bends[0].design.grid
         if self._grid is not None:
-            self._axes = bends[0].axes()
-            bends = [bends[0].turned(self._axes)]
+            self._axes = np.linalg.eigh(bends[0].total())[1]
+        parts = [bend.outline(None if self._grid is None else self._axes) for bend in bends]
+        diagonals, spikes = [part[0] for part in parts], [part[1] for part in parts]
         nothing = np.zeros((0, len(unknowns)))
-        diagonals = [bend.design.adjoint(bend.diagonal, squared=True) for bend in bends]
-        spikes = [bend.spikes() for bend in bends]
         self._diagonal, self._spikes = sum(diagonals, nothing.sum(axis=0)), np.vstack([nothing, *spikes])
         self._rows = bends[0].design.shape[1] if bends else 0
         self._variances = diagonals[0] - np.sum(spikes[0] ** 2, axis=0) if bends else self._diagonal

@@ -88,7 +88,7 @@ def _status(
 def _duals(objective: Objective, found: Measured) -> Duals:
     small, x = objective.small, found.point.x
     left, right = objective.slopes(x, found.gradient)
-    z = found.point.readings[-1].slopes[0] if len(small.h) else np.zeros(0)
+    z = found.point.readings[-1].multipliers[0] if len(small.h) else np.zeros(0)
     return Duals(z, np.maximum(right, 0) * (x == small.lower), np.maximum(-left, 0) * (x == small.upper))
 
 
@@ -96,7 +96,7 @@ def _term_result(objective: Objective, point: Point, k: int) -> TermResult:
     each, reading = objective.sums[k], point.readings[k]
     if not isinstance(each, KinkedSum):
         return TermResult(reading.value)
-    slopes = np.nan_to_num((reading.slopes - each.tilt) / each.weight)[0]
+    slopes = np.nan_to_num(reading.multipliers / each.weight)[0]
     return TermResult(reading.value, 1.0, np.arange(len(slopes)), slopes)
 
 

@@ -1,71 +1,93 @@
 """Functions of the scores, all smooth: a kink or a constraint enters by its augmented Lagrangian."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from cvx_sa.algorithms.wide.bend import Bend, SoftmaxBend
 from cvx_sa.algorithms.wide.design import Design
+from cvx_sa.algorithms.wide.table import Rowwise
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
-from cvx_sa.losses.base import Curvature
+from cvx_sa.model import Term
+from cvx_sa.rows.stored import Rows
 
-FEW_ROWS = 10
 STIFFEST = 1e6  # times the first stiffness; beyond it, rounding in the scores spoils the multipliers
 
 
 class Reading(NamedTuple):
-    """A sum at some scores."""
+    """A sum at the scores z + length·move."""
 
     value: float  # of the true function
     merit: float  # of the smooth one that the Newton steps descend
     size: float  # of the numbers that make up the value
-    slopes: Array
-    slack: float = 0.0  # how far the value is above the linear lower bound that has these slopes
+    rate: float  # of the merit along the move
+    slack: float = 0.0  # how far the value is above the linear lower bound that the multipliers give
+    multipliers: Any = None  # of a kinked sum
 
 
 @dataclass
 class SmoothSum:
+    """It works on a band of rows at a time, since several scores a row are a good part of the data's size."""
+
     design: Design
     offset: Array
-    chunk: Chunk  # has the weights and tilts
+    weight: Any
+    term: Term  # with only the loss, the weights and the tilts
 
-    def read(self, z: Array) -> Reading:
-        values, slopes = self.chunk.losses(self._shaped(z))
-        total = float(values.sum())
-        return Reading(total, total, float(np.abs(values).sum()), np.atleast_2d(slopes))
+    def read(self, z: Array, move: Array | None = None, length: float = 0.0) -> Reading:
+        def share(rows: slice) -> Array:
+            own = z[:, rows] if move is None else z[:, rows] + length * move[:, rows]
+            with np.errstate(all="ignore"):  # a thread has its own
+                values, slopes = self._losses(own, rows)
+                rate = 0.0 if move is None else np.einsum("kn,kn->", slopes, move[:, rows])
+                return np.array([values.sum(), np.abs(values).sum(), rate])
 
-    def curvature(self, z: Array) -> "Bend":
-        curvature, weight = self.loss.curvature(self._shaped(z)), self.chunk.weight
-        if not isinstance(curvature, Curvature):
-            return Bend(self.design, (weight * curvature)[None])
-        diagonal = np.zeros_like(z) if curvature.diagonal is None else weight * curvature.diagonal
-        return Bend(self.design, diagonal, np.sqrt(weight) * curvature.vector, curvature.sign)
+        total, size, rate = self.design.pool.sum(share, self.design.bands).tolist()
+        return Reading(total, total, size, rate)
 
-    @property
-    def weight(self) -> Any:
-        return self.chunk.weight
+    def gradient(self, z: Array) -> Array:
+        return self.design.adjoint(
+            self._filled(np.empty_like(z), lambda rows: self._losses(z[:, rows], rows)[1])
+        )
+
+    def curvature(self, z: Array) -> Bend:
+        if not self.loss.multiscore:
+            return Bend(self.design, self.weight * self.loss.curvature(z[0]))
+        shares = self._filled(np.empty(z.shape, np.float32), lambda rows: self.loss.slope(z[:, rows]))
+        return SoftmaxBend(self.design, np.broadcast_to(self.weight, z.shape[1]), shares)
 
     def typical_curvature(self, z: Array) -> float:
         """A positive number for the loss near these scores. A secant stands in on a linear stretch."""
         if self.loss.asymptotic and not (self.loss.explosive or self.loss.positive_domain):
             return 0.25  # the most that a logistic loss has; its tails say nothing about the unknowns' units
-        mean = self.curvature(z).diagonal.mean() / np.mean(self.weight)
+        mean = self.curvature(z).weights.mean() / np.mean(self.weight)
         if mean > 0:
             return mean
-        values, slopes = self.loss.value_and_slope(self._shaped(z))
+        values, slopes = self.loss.value_and_slope(z[0])
         secant = np.sum(slopes**2) / np.abs(values).sum()
         return secant if secant > 0 else 1.0
 
     def recession(self, move: Array) -> Array:
         """Each row's rate of growth far along a move of the scores."""
-        weight, tilted = self.chunk.weight, np.sum(self.chunk.tilt * move, axis=0)
-        return np.where(weight > 0, weight * self.loss.recession(self._shaped(move)), 0.0) + tilted
+        tilted = np.sum(self._chunk(slice(0, move.shape[1])).tilt * move, axis=0)
+        return np.where(self.weight > 0, self.weight * self.loss.recession(self._shaped(move)), 0.0) + tilted
 
     @property
     def loss(self) -> Any:
-        return self.chunk.term.loss
+        return self.term.loss
+
+    def _losses(self, z: Array, rows: slice) -> tuple[Array, Array]:
+        values, slopes = self._chunk(rows).losses(self._shaped(z))
+        return values, np.atleast_2d(slopes)
+
+    def _chunk(self, rows: slice) -> Chunk:
+        return Chunk(self.term, cast(Rows, self.term.rows).slice(rows.start, rows.stop))
+
+    def _filled(self, array: Array, part: Rowwise) -> Array:
+        self.design.pool.map(lambda rows: np.copyto(array[:, rows], part(rows)), self.design.bands)
+        return array
 
     def _shaped(self, z: Array) -> Array:
         return z if self.loss.multiscore else z[0]
@@ -95,7 +117,8 @@ class KinkedSum:
     def multipliers(self, z: Array) -> Array:
         return np.clip(self.centre + self.growth * self.unit * z, self.low, self.high)
 
-    def read(self, z: Array) -> Reading:
+    def read(self, z: Array, move: Array | None = None, length: float = 0.0) -> Reading:
+        z = z if move is None else z + length * move
         u = self.multipliers(z)
         bound = u * z
         values = np.zeros_like(z) if self.is_constraint else np.maximum(self.low * z, self.high * z)
@@ -103,11 +126,15 @@ class KinkedSum:
         tilted = self.tilt * z
         values += tilted
         merit = float(np.sum(bound + tilted)) - self.motion(z) / 2
-        return Reading(float(values.sum()), merit, float(np.abs(values).sum()), u + self.tilt, slack)
+        rate = 0.0 if move is None else float(np.vdot(u + self.tilt, move))
+        return Reading(float(values.sum()), merit, float(np.abs(values).sum()), rate, slack, u)
 
-    def curvature(self, z: Array) -> "Bend":
+    def gradient(self, z: Array) -> Array:
+        return self.design.adjoint(self.multipliers(z) + self.tilt)
+
+    def curvature(self, z: Array) -> Bend:
         u = self.multipliers(z)
-        return Bend(self.design, self.growth * self.unit * ((self.low < u) & (u < self.high)))
+        return Bend(self.design, (self.growth * self.unit * ((self.low < u) & (u < self.high)))[0])
 
     def typical_curvature(self, z: Array) -> float:
         """A kink's change of slope, spread over the offsets' size or else the scores', which may vanish."""
@@ -146,73 +173,3 @@ class KinkedSum:
 
 
 Sum = SmoothSum | KinkedSum
-
-
-@dataclass(frozen=True)
-class Bend:
-    """A sum's Hessian in x. In each row's scores it is diag(weights) + sign·vector·vectorᵀ."""
-
-    design: Design
-    weights: Array
-    vector: Array | None = None
-    sign: float = 0.0
-
-    @property
-    def diagonal(self) -> Array:
-        if self.vector is None:
-            return self.weights
-        return np.maximum(self.weights + self.sign * self.vector**2, 0.0)
-
-    def on(self, design: Design) -> "Bend":
-        """With a design on fewer unknowns. The rows without curvature are dropped, if they are most."""
-        curved = np.flatnonzero(self.diagonal.any(axis=0))
-        bend = replace(self, design=design)
-        return bend if 2 * len(curved) > design.shape[1] else bend.on_rows(curved)
-
-    def on_rows(self, rows: Array) -> "Bend":
-        vector = None if self.vector is None else self.vector[:, rows]
-        return Bend(self.design.on_rows(rows), self.weights[:, rows], vector, self.sign)
-
-    def roots(self) -> Iterator[Array]:
-        """Factors f, one for each score, with Σ f·fᵀ each row's Hessian."""
-        root = np.sqrt(self.weights)
-        if self.vector is None:
-            yield root
-            return
-        u = np.divide(self.vector, root, where=root > 0, out=np.zeros_like(root))
-        shrink = self.sign / (1 + np.sqrt(np.maximum(1 + self.sign * np.sum(u**2, axis=0), 0.0)))
-        for score, only in enumerate(np.eye(len(root))):
-            yield root * only[:, None] + shrink * u[score] * self.vector
-
-    def axes(self) -> Array:
-        """The eigenvectors of the rows' mean Hessian."""
-        assert self.vector is not None
-        return np.linalg.eigh(np.diag(self.weights.sum(axis=1)) + self.sign * self.vector @ self.vector.T)[1]
-
-    def turned(self, axes: Array) -> "Bend":
-        """In the scores along these axes, without what couples them."""
-        weights = axes.T**2 @ self.weights + self.sign * (axes.T @ self.vector) ** 2
-        return Bend(self.design, np.maximum(weights, 0.0))
-
-    def spikes(self) -> Array:
-        """Rows s with Σ s·sᵀ a part of the Hessian: each of a few rows, or else each score's mean row.
-
-        Uncentred columns, such as counts, share one direction with far more curvature than any other.
-        """
-        design, weights = self.design, self.diagonal
-        scores, count = design.shape
-        if scores == 1 and count <= FEW_ROWS:
-            return np.array([design.adjoint(np.sqrt(weights) * row) for row in np.eye(count)])
-        totals = weights.sum(axis=1, keepdims=True)
-        means = design.adjoint(weights * design.signs / np.sqrt(np.where(totals > 0, totals, 1.0)))
-        return means[None] if scores == 1 else means * (design.places[0] == np.arange(scores)[:, None])
-
-    def times(self, direction: Array) -> Array:
-        def slopes(moves: Array, rows: slice) -> Array:
-            own = self.weights[:, rows] * moves
-            if self.vector is None:
-                return own
-            vector = self.vector[:, rows]
-            return own + self.sign * np.einsum("kn,kn->n", vector, moves) * vector
-
-        return self.design.there_and_back(direction, slopes)

@@ -16,12 +16,15 @@ from cvx_sa.rows.threads import Workers
 
 BLOCK_ENTRIES = 2**19
 SAMPLE_ROWS = 500, 2000  # the least and the most, for correlations
-# Columns with more than this share of the entries are read in place. Sparse columns are cheap to copy.
-WORTH_A_COPY, WORTH_A_PICK = 0.7, 0.3
+# The share of its entries that a table may copy. Dense data must not need much more memory than it has.
+SPARSE_COLUMNS, SPARSE_ROWS, DENSE = 0.7, 0.3, 1 / 6
+LONG_RUN = 512  # rows; a block of fewer from a matrix in Fortran order is slow to read
+
+Rowwise = Callable[[slice], Array]  # gives some rows' part of an array of shape (scores, rows)
 
 
 class Table:
-    """Blocks of lines that are contiguous in memory: the rows, or the columns if `by_column`.
+    """Blocks of lines that are near each other in memory: the rows, or the columns if `by_column`.
 
     The blocks depend on the data alone, so sums do not depend on the number of threads.
     """
@@ -38,39 +41,57 @@ class Table:
     @classmethod
     def of(cls, matrix: Matrix) -> "Table":
         if not sp.issparse(matrix):
-            by_column = abs(matrix.strides[0]) < abs(matrix.strides[1])
+            is_fortran = abs(matrix.strides[0]) < abs(matrix.strides[1])
+            by_column = is_fortran and min(len(matrix), BLOCK_ENTRIES / matrix.shape[1]) < LONG_RUN
             lines = matrix.T if by_column else matrix
-            return cls([lines[a:b] for a, b in _cuts(_line_sizes(lines), lines.shape[1])], by_column)
+            # Each thread may copy a block, which must be little beside the whole.
+            size = np.clip(lines.size / 40, BLOCK_ENTRIES / 2, BLOCK_ENTRIES)
+            return cls([lines[a:b] for a, b in _cuts(_line_sizes(lines), lines.shape[1], size)], by_column)
         by_column = matrix.format == "csc"
         lines = matrix.T if by_column else matrix.tocsr()
         cut = CsrReader(lines).slice
-        return cls([_real(cut(a, b)) for a, b in _cuts(_line_sizes(lines), lines.shape[1])], by_column)
+        return cls(
+            [_real(cut(a, b)) for a, b in _cuts(_line_sizes(lines), lines.shape[1], BLOCK_ENTRIES)], by_column
+        )
 
-    def times(self, vectors: Array, pool: Workers, squared: bool = False) -> Array:
-        """X @ v for each row v of `vectors`. `squared` squares the entries of X."""
-        return (self._across if self.by_column else self._along)(vectors, pool, squared)
+    def times(
+        self, vectors: Array, put: Callable[[Array, slice], None], pool: Workers, squared: bool
+    ) -> None:
+        """Calls `put` with each run of rows of X @ v, for the rows v of `vectors`. `squared` squares X."""
+        if self.by_column:
+            put(self._across(lambda lines: vectors[:, lines], pool, squared), slice(None))
+        else:
+            self._along(vectors, put, pool, squared)
 
-    def adjoint(self, vectors: Array, pool: Workers, squared: bool = False) -> Array:
-        return (self._along if self.by_column else self._across)(vectors, pool, squared)
+    def adjoint(self, vectors: Rowwise, pool: Workers, squared: bool) -> Array:
+        if self.by_column:
+            return self._gathered(vectors(slice(None)), pool, squared)
+        return self._across(vectors, pool, squared)
 
     def there_and_back(self, vectors: Array, turn: Callable[[Array, slice], Array], pool: Workers) -> Array:
         """adjoint(turn(times(vectors), rows)). A block of rows is used twice while it is in the cache."""
         if self.by_column:
-            return self.adjoint(turn(self.times(vectors, pool), slice(None)), pool)
-        operand = np.ascontiguousarray(vectors.T)
+            moves = self._across(lambda lines: vectors[:, lines], pool, False)
+            return self._gathered(turn(moves, slice(None)), pool, False)
 
         def share(k: int) -> Array:
             block = self._block(k, False)
-            return product(block.T, turn(product(block, operand).T, slice(*self._ends[k : k + 2])).T)
+            return product(turn(product(vectors, block.T), self._run(k)), block)
 
-        return pool.sum(share, range(len(self.blocks))).T
+        return pool.sum(share, range(len(self.blocks)))
+
+    @property
+    def room(self) -> float:
+        """The most entries that are worth a copy."""
+        return self.entries * (
+            DENSE if not self.is_sparse else SPARSE_COLUMNS if self.by_column else SPARSE_ROWS
+        )
 
     def holding(self, columns: Array, pool: Workers) -> tuple[Array, "Table"]:
         """A table with these sorted columns and few others, and the columns that it has."""
-        sizes = self._column_sizes
-        wanted = sizes[columns].sum()
-        share = WORTH_A_COPY if self.by_column and self.is_sparse else WORTH_A_PICK
-        if wanted >= share * self.entries:
+        wanted = self._column_sizes[columns].sum()
+        if wanted >= self.room:
+            self._held = None
             return np.arange(self.shape[1]), self
         held = self._held
         if held and wanted >= held[1].entries / 2 and np.isin(columns, held[0], kind="table").all():
@@ -100,18 +121,25 @@ class Table:
         )
         return lines.T if self.by_column else lines
 
-    def _along(self, vectors: Array, pool: Workers, squared: bool) -> Array:
+    def _along(
+        self, vectors: Array, put: Callable[[Array, slice], None], pool: Workers, squared: bool
+    ) -> None:
         """Each line's inner product with each vector."""
-        operand = np.ascontiguousarray(vectors.T)
-        return np.concatenate(self._each(lambda k: product(self._block(k, squared), operand), pool)).T
+        self._each(lambda k: put(product(vectors, self._block(k, squared).T), self._run(k)), pool)
 
-    def _across(self, vectors: Array, pool: Workers, squared: bool) -> Array:
+    def _gathered(self, vectors: Array, pool: Workers, squared: bool) -> Array:
+        products = np.empty((len(vectors), self._ends[-1]))
+        self._along(vectors, lambda own, lines: np.copyto(products[:, lines], own), pool, squared)
+        return products
+
+    def _across(self, vectors: Rowwise, pool: Workers, squared: bool) -> Array:
         """The sum of the lines, weighted by each vector."""
+        return pool.sum(
+            lambda k: product(vectors(self._run(k)), self._block(k, squared)), range(len(self.blocks))
+        )
 
-        def share(k: int) -> Array:
-            return product(self._block(k, squared).T, vectors[:, self._ends[k] : self._ends[k + 1]].T)
-
-        return pool.sum(share, range(len(self.blocks))).T
+    def _run(self, k: int) -> slice:
+        return slice(*self._ends[k : k + 2])
 
     def _block(self, k: int, squared: bool) -> Matrix:
         if self.is_sparse:
@@ -130,21 +158,40 @@ class Table:
 
     def _lines(self, lines: Array, pool: Workers) -> "Table":
         pieces = np.split(lines, np.searchsorted(lines, self._ends[1:-1]))
-        return self._regrouped(self._each(lambda k: self.blocks[k][pieces[k] - self._ends[k]], pool), pool)
+        sizes = [
+            _line_sizes(block)[own - start].sum()
+            for block, own, start in zip(self.blocks, pieces, self._ends, strict=False)
+        ]
+        return self._picked(
+            lambda k: self.blocks[k][pieces[k] - self._ends[k]],
+            np.array(sizes),
+            self.blocks[0].shape[1],
+            pool,
+        )
 
     def _places(self, places: Array, pool: Workers) -> "Table":
         def take(k: int) -> Matrix:
-            return self.blocks[k][:, places] if self.is_sparse else self.blocks[k].take(places, axis=1)
+            block = self.blocks[k]
+            return (
+                block.take(places, axis=1)
+                if not self.is_sparse and block.flags.c_contiguous
+                else block[:, places]
+            )
 
-        return self._regrouped(self._each(take, pool), pool)
+        share = (
+            (self._column_sizes[places].sum() / max(self.entries, 1))
+            if not self.by_column
+            else len(places) / self.shape[0]
+        )
+        return self._picked(take, share * np.array([block.size for block in self.blocks]), len(places), pool)
 
-    def _regrouped(self, blocks: list[Matrix], pool: Workers) -> "Table":
-        """Joins neighbouring blocks, if they have become too small to be worth a thread each."""
-        cuts = _cuts(np.array([block.size for block in blocks]), blocks[0].shape[1])
-        if 3 * len(cuts) < len(blocks):
-            stack = functools.partial(sp.vstack, format="csr") if self.is_sparse else np.vstack
-            blocks = pool.map(stack, [blocks[start:stop] for start, stop in cuts])
-        return Table(blocks, self.by_column)
+    def _picked(self, take: Callable[[int], Matrix], sizes: Array, length: int, pool: Workers) -> "Table":
+        """A piece of about this size from each block. Pieces too small to be worth a thread are joined."""
+        cuts = _cuts(sizes, length, BLOCK_ENTRIES)
+        if 3 * len(cuts) >= len(self.blocks):
+            return Table(self._each(take, pool), self.by_column)
+        stack = functools.partial(sp.vstack, format="csr") if self.is_sparse else np.vstack
+        return Table(pool.map(lambda cut: stack([take(k) for k in range(*cut)]), cuts), self.by_column)
 
     def _each(self, function: Callable[[int], Any], pool: Workers) -> list[Any]:
         return pool.map(function, range(len(self.blocks)))
@@ -166,10 +213,10 @@ def _line_sizes(lines: Matrix) -> Array:
     return np.diff(lines.indptr) if sp.issparse(lines) else np.full(len(lines), lines.shape[1])
 
 
-def _cuts(sizes: Array, length: int) -> list[tuple[int, int]]:
-    """Runs of about equal size. Each costs a vector of this length, so it should hold several times more."""
+def _cuts(sizes: Array, length: int, size: float) -> list[tuple[int, int]]:
+    """Runs of about this size. Each costs a vector of this length, so it should hold several times more."""
     ends = np.cumsum(sizes)
     total = ends[-1] if len(ends) else 0
-    count = max(1, 2 * int(total / max(BLOCK_ENTRIES, 8 * length) / 2 + 0.5))
+    count = max(1, 2 * int(total / max(size, 8 * length) / 2 + 0.5))
     inner = np.searchsorted(ends, total * np.arange(1, count) / count, side="right")
     return list(itertools.pairwise([0, *np.unique(inner[inner > 0]).tolist(), len(sizes)]))

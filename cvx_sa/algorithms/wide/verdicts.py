@@ -40,7 +40,7 @@ class Probe:
             return False
         rounding = 1e-15 * self.objective.reach(self.point)
         for direction in (FAR * self.step, self.point.x[self.loose]):
-            moves = [self.designs[k].times(direction) for k in tailed]
+            moves = (self.designs[k].times(direction) for k in tailed)
             # Moving all of a row's several scores alike changes nothing.
             widest = max((np.ptp(move, axis=0) if len(move) > 1 else np.abs(move)).max() for move in moves)
             if widest > 0.1 * FAR and self._fall(direction) >= -rounding:

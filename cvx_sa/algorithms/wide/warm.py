@@ -20,7 +20,7 @@ class Memory:
 
     @classmethod
     def of(cls, objective: Objective, point: Point, kept: Preconditioners, earlier: Array | None) -> "Memory":
-        multipliers = {k: each.multipliers(point.scores[k]) for k, each in objective.kinked}
+        multipliers = {k: point.readings[k].multipliers for k, _ in objective.kinked}
         # A factor is large, and needs the threads of its solve.
         outlined = Preconditioners() if objective.kinked else Preconditioners(kept.outline, kept.outlined)
         return cls(objective.tables, objective.layouts, multipliers, outlined, earlier)
@@ -57,4 +57,7 @@ def _extrapolated(objective: Objective, point: Point, trend: Array) -> Point:
     half, whole = at(0.5), at(1.0)
     bend = whole.merit - 2 * half.merit + point.merit
     length = 0.5 - (whole.merit - point.merit) / (4 * bend) if bend > 0 else 0.0
-    return min(point, half, at(length) if 0 < length < 1 else whole, key=lambda each: each.merit)
+    last = (at(length), length) if 0 < length < 1 else (whole, 1.0)
+    best, length = min((point, 0.0), (half, 0.5), last, key=lambda pair: pair[0].merit)
+    objective.advance(point, best, moves, length)
+    return best
