@@ -1,4 +1,4 @@
-"""Solve a program: by its active set if a guess at that proves right, and otherwise from the interior."""
+"""Solve a program: by its active set if guesses or pivots find that, and otherwise from the interior."""
 
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from cvx_sa.ipm.kkt.base import require_memory
 from cvx_sa.ipm.kkt.dense import DenseKKT
 from cvx_sa.ipm.kkt.sparse import SparseKKT
 from cvx_sa.ipm.path import Path, Watch
+from cvx_sa.ipm.pivoting import solve_by_pivots
 from cvx_sa.ipm.presolve import presolve
 from cvx_sa.ipm.program import Program, Solution, Status
 from cvx_sa.ipm.screening import solve_screened
@@ -39,6 +40,8 @@ def solve(
     tol = max(tol, 1e-15)
     with np.errstate(all="ignore"):
         if _has_faces(program) and (solution := _guess(program, tol, gap, warm)):
+            return solution
+        if watch is None and (solution := solve_by_pivots(program, tol, gap)):
             return solution
         if watch is None and (solution := solve_screened(program, tol, gap, _undiagnosed)):
             return solution

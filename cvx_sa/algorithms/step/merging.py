@@ -9,6 +9,7 @@ from cvx_sa.arrays import Array, Matrix, scale_rows
 from cvx_sa.ipm import solver
 from cvx_sa.ipm.program import Hinges, Program, Solution, Status
 
+MANY_ROWS = 15_000
 MANY_ROWS_PER_UNKNOWN = 200
 FIRST_GROUPS_PER_UNKNOWN = 8
 
@@ -60,9 +61,8 @@ def solve_in_groups(program: Program, tol: float, gap: float | None, warm: Solut
 
 
 def _is_large(hinges: Hinges) -> bool:
-    return hinges.weight is not None and len(hinges.offset) > MANY_ROWS_PER_UNKNOWN * max(
-        len(hinges.columns), 25
-    )
+    many = max(MANY_ROWS, MANY_ROWS_PER_UNKNOWN * len(hinges.columns))
+    return hinges.weight is not None and len(hinges.offset) > many
 
 
 def _first_groups(hinges: Hinges) -> Array:

@@ -1,0 +1,77 @@
+"""A polyhedral program in which bounds, l1 terms and linear constraints are hinges too:
+
+minimize  ½ xᵀPx + qᵀx + Σ_i w_i·max(a_i·x + c_i, 0),    with w_i = ∞ for a constraint.
+"""
+
+import numpy as np
+
+from cvx_sa.arrays import Array, dense
+from cvx_sa.ipm.active_set import MARGIN, UNPRICED
+from cvx_sa.ipm.program import Duals, Program, Solution, Status
+
+
+class Kinks:
+    """The rows that pick one unknown come first, then those of G, then the program's own hinges."""
+
+    def __init__(self, program: Program) -> None:
+        p, zero, unit, G = program, program.cones.zero, np.eye(program.size), dense(program.G)
+        blocks: list[tuple[Array, Array, Array | float]] = [
+            (unit, -p.kink, 2 * p.l1),  # |r| = 2·max(r, 0) − r
+            (-unit, p.lower, np.inf),
+            (unit, -p.upper, np.inf),
+            (G, -p.h, np.inf),
+            (-G[:zero], p.h[:zero], np.inf),
+        ]
+        for hinges in p.hinges:
+            matrix = np.zeros((len(hinges.offset), p.size))
+            matrix[:, hinges.columns] = dense(hinges.matrix)
+            blocks.append((matrix, hinges.offset, np.inf if hinges.weight is None else hinges.weight))
+        c = np.concatenate([offset for _, offset, _ in blocks])
+        w = np.concatenate([np.broadcast_to(weight, len(offset)) for _, offset, weight in blocks])
+        self._ends = np.cumsum([len(offset) for _, offset, _ in blocks])
+        self._kept = np.flatnonzero((w > 0) & (c > -np.inf))
+        self.A = np.asfortranarray(np.concatenate([matrix for matrix, _, _ in blocks])[self._kept])
+        self.c, self.w, self.P, self.q = c[self._kept], w[self._kept], dense(p.P), p.q - p.l1
+        self.program, self.is_hard = p, self.w == np.inf
+        self._costs = np.where(self.is_hard, 0, self.w)
+        self.terms = np.abs(self.q) + self._costs @ np.abs(self.A)  # the size of what adds up to a gradient
+
+    def gradient(self, x: Array, slopes: Array) -> Array:
+        return self.P @ x + self.q + slopes @ self.A
+
+    def verified(
+        self, x: Array, slopes: Array, held: Array, tol: float, gap: float | None, iterations: int
+    ) -> Solution | None:
+        """The solution, if these slopes of the rows prove x optimal. The `held` rows are on their kink."""
+        p, picks = self.program, self._kept[held][self._kept[held] < 3 * len(x)]
+        x, z = x.copy(), np.clip(slopes, 0, self.w)
+        x[picks % len(x)] = np.concatenate([p.kink, p.lower, p.upper])[picks]
+        x = np.clip(x, p.lower, p.upper)
+        r, residual, value = self.A @ x + self.c, np.abs(self.gradient(x, z)), p.objective(x)
+        terms = self.terms + z[held] @ np.abs(self.A[held]) + np.abs(self.P) @ np.abs(x)
+        error = np.abs(self._costs * np.maximum(r, 0) - z * r).sum() + residual @ np.abs(x)
+        is_optimal = (
+            (residual <= max(MARGIN * tol, 1e-14) * terms).all()
+            and error <= (tol * abs(value) if gap is None else gap)
+            and p.violation(x) <= UNPRICED
+        )
+        if not is_optimal:
+            return None
+        return Solution(Status.OPTIMAL, x, self._duals(z), value, value - error, 0.0, iterations)
+
+    def ray(self, direction: Array, iterations: int) -> Solution | None:
+        """For a direction without curvature. None if a constraint stops it, or its fall may be rounding."""
+        moves, sizes = self.A @ direction, np.abs(direction)
+        slope = self.q @ direction + self._costs @ np.maximum(moves, 0)
+        is_open = (moves <= UNPRICED * np.abs(self.A) @ sizes)[self.is_hard].all()
+        if not (is_open and slope < -1e-6 * (self.terms @ sizes)):
+            return None
+        duals = self._duals(np.zeros(len(self.c)))
+        return Solution(Status.UNBOUNDED, direction / -slope, duals, -np.inf, -np.inf, 0.0, iterations)
+
+    def _duals(self, slopes: Array) -> Duals:
+        everywhere = np.zeros(self._ends[-1])
+        everywhere[self._kept] = slopes
+        _, lower, upper, z, opposite, *hinges = np.split(everywhere, self._ends[:-1])
+        z[: len(opposite)] -= opposite
+        return Duals(z, lower, upper, tuple(hinges))
