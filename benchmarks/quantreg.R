@@ -9,6 +9,7 @@ x <- matrix(readBin(table, "double", rows * features), rows, features)
 close(table)
 fit <- get(paste0("rq.fit.", arguments[5]))
 set.seed(0)
+warm_up <- suppressWarnings(fit(cbind(1, rnorm(5000)), rnorm(5000)))
 cat("ready\n")
 input <- file("stdin", "r")
 while (length(tol <- readLines(input, 1))) {

@@ -107,7 +107,7 @@ def heat(peers, instance, judge, cap):
 def final(peers, heats, instance, judge, cap):
     """Peers at full size, best first: those near the heat's winner, and the others until one is accurate.
 
-    Each gets the best time so far.
+    Each gets the best time so far, or enough for a quick peer's first run.
     """
     outcomes = []
     for early in heats:
@@ -117,5 +117,5 @@ def final(peers, heats, instance, judge, cap):
             rung = max(early.rung - 1, 0) if early.verdict in ("reached", "capped") else FIRST
             outcomes.append(climb(early.peer, peers[early.peer], instance, judge, cap, rung))
             if outcomes[-1].verdict == "reached":
-                cap = min(cap, outcomes[-1].seconds)
+                cap = min(cap, max(outcomes[-1].seconds, LEAST_CAP / 3))
     return sorted(outcomes, key=lambda outcome: outcome.rank)

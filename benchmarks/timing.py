@@ -10,12 +10,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from cvx_sa import SA_IPM
 
 REPEATS = 3
 QUICK = 0.5  # seconds; a quicker run is repeated, ours and a peer's alike, and its best time counts
-SETTLE = 0.2  # seconds, for BLAS's threads to stop spinning after the data is made
+SETTLE = 0.2  # seconds
+
+
+def settle():
+    """BLAS's threads spin after a product, and also when they restart after a fork, which this sets off."""
+    with threadpool_limits(1, user_api="blas"):
+        pass
+    time.sleep(SETTLE)
 
 
 def timed(function, *arguments, **options):
@@ -36,7 +44,7 @@ class Solved:
 def solve_cold(instance, solver=SA_IPM, repeats=REPEATS):
     """The whole `solve` call with default options, each time on a new problem."""
     runs = []
-    time.sleep(SETTLE)
+    settle()
     while len(runs) < repeats and not (runs and runs[0].seconds > QUICK):
         build_seconds, (problem, w) = timed(instance.problem)
         seconds, _ = timed(problem.solve, solver=solver)
@@ -70,6 +78,7 @@ def capped(prepare, instance):
         ours.close()  # so that it ends when we do
         warnings.simplefilter("ignore")
         run = prepare(instance)
+        settle()
         theirs.send("ready")
         while True:
             argument = theirs.recv()
