@@ -96,11 +96,9 @@ def minimise(newton: Newton, point: Point, tol: float, budget: Budget) -> tuple[
             objective.stiffen(now.point)
             now = measure(objective, objective.reread(now.point))
             progress.new_round()
-        forcing, is_last = _forcing(objective, now, tol)
-        point = newton.step(now.point, now.residual, forcing)
-        # A step only updates the scores. They are computed anew wherever the solve may end.
-        if is_last or (now := measure(objective, point)).error <= tol:
-            now = measure(objective, objective.at(point.x))
+        now = measure(objective, newton.step(now.point, now.residual, _forcing(objective, now, tol)))
+        if now.error <= tol and now.point.gradient is None:  # a line search only updates the scores
+            now = measure(objective, objective.at(now.point.x))
         budget.monitor.record(now.point.value, now.gap, now.violation, newton.damping, budget.rows)
         best = better(now, best, tol)
         if objective.has_fled(now.point):
@@ -126,16 +124,13 @@ def _settled(objective: Objective, now: Measured, tol: float) -> bool:
     )
 
 
-def _forcing(objective: Objective, now: Measured, tol: float) -> tuple[float, bool]:
-    """Linear systems are solved loosely far from the solution, and no better than the tolerance needs.
-
-    Also whether the step is meant to be the last.
-    """
+def _forcing(objective: Objective, now: Measured, tol: float) -> float:
+    """Linear systems are solved loosely far from the solution, and no better than the tolerance needs."""
     error = now.descent / now.scale
     if objective.kinked or not error > 0:
-        return 0.1, False
+        return 0.1
     # Under a ridge, the gap is quadratic in the residual.
     is_square = objective.P.nnz and objective.descent_left(now.point, now.residual / 10) < now.descent / 90
     enough = (0.2 * tol / error) ** (0.5 if is_square else 1)
-    forcing = min(0.1, max(error**0.5, enough))
-    return forcing, forcing <= 2 * enough
+    # A Newton step can square the error, so that may be aimed for if it ends the solve.
+    return min(0.1, enough if enough >= error else max(error**0.5, enough))

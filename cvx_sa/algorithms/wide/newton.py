@@ -21,6 +21,7 @@ class Newton:
     def __init__(self, objective: Objective, spend: Callable[[], bool], kept: Preconditioners):
         self.objective, self.damping = objective, FIRST_DAMPING
         self._spend, self._kept = spend, kept
+        self._length = 1.0  # of the last step
 
     def step(self, point: Point, residual: Array, forcing: float) -> Point:
         """Aims to multiply the residual by `forcing`."""
@@ -43,13 +44,18 @@ class Newton:
             return point
         end = point.x.copy()
         end[working] = np.where(move == low - x, low, np.where(move == high - x, high, x + move))
-        moves = [design.times(move) for design in designs]
-        own = (objective.P @ point.x + small.q)[working] + np.where(above, 1, -1) * small.l1[working]
-        found, length = self._search(
-            point, objective.inside(end), moves, float(slope @ move), float(own @ move)
-        )
-        objective.advance(point, found, moves, length)
-        change = 0.2 if length == 1 else 0.3 if length > 0.3 else 1 if length > 0.03 else 3
+        end, first = objective.inside(end), float(slope @ move)
+        l1 = float((np.where(above, 1, -1) * small.l1[working]) @ move)
+        # A smooth model takes most steps whole, and one pass then checks the step and starts the next.
+        found = objective.with_gradient(end) if self._length == 1 and not objective.kinked else None
+        if found is None or not _is_short(
+            point, found, first, objective.gradient(found)[working] @ move + l1
+        ):
+            moves = [design.times(move) for design in designs]
+            own = float((objective.P @ point.x + small.q)[working] @ move) + l1
+            found, self._length = self._search(point, end, moves, first, own)
+            objective.advance(point, found, moves, self._length)
+        change = 0.2 if self._length == 1 else 0.3 if self._length > 0.3 else 1 if self._length > 0.03 else 3
         self.damping = max(change * self.damping, LEAST_DAMPING)
         return found
 
@@ -81,7 +87,7 @@ class Newton:
             x = end if length == 1 else objective.inside(start.x + length * direction)
             point = objective.along(start, x, moves, length)
             slope = own + length * bend + sum(reading.rate for reading in point.readings)
-            if slope <= -first * OVERSHOOT and point.merit <= start.merit + ROUNDING * start.size:
+            if _is_short(start, point, first, slope):
                 best, short, falling = point, length, slope
                 if length == 1 or slope >= first * UNDERSHOOT:
                     break
@@ -91,6 +97,11 @@ class Newton:
             share = np.clip(falling / (falling - rising), 0.1, 0.9) if 0 < rising < np.inf else 0.25
             length = short + (0.5 if short and trial % 2 else share) * (long - short)
         return best, short
+
+
+def _is_short(start: Point, end: Point, first: float, last: float) -> bool:
+    """Whether a step with these slopes at its ends goes little beyond the least on its line."""
+    return bool(last <= -first * OVERSHOOT and end.merit <= start.merit + ROUNDING * start.size)
 
 
 def _minimise_in_box(
@@ -109,7 +120,7 @@ def _minimise_in_box(
     for _ in range(FACES):
         wanted = move + hessian.solve(-pull, free, target)
         move = np.clip(wanted, low, high)
-        if (move == wanted).all() and pull is slope:
+        if hessian.diagonal @ (move - wanted) ** 2 <= 0.1 * target:  # too little is cut off to matter
             return move
         if not spend():
             break

@@ -42,6 +42,7 @@ class Point:
     value: float
     merit: float
     size: float
+    gradient: Array | None = None  # if it was found along with fresh scores
 
 
 class Objective:
@@ -117,7 +118,14 @@ class Objective:
     def at(self, x: Array) -> Point:
         """From scores that are computed anew."""
         self._held = None
-        return self._point(x, [each.read(z) for each, z in zip(self.sums, self.scores(x), strict=True)])
+        return self._read(x)
+
+    def with_gradient(self, x: Array) -> Point:
+        """As `at`, for smooth sums."""
+        self._held = None
+        pairs = [cast(SmoothSum, each).scores_and_gradient(x) for each in self.sums]
+        self._held = x, [z for z, _ in pairs]
+        return replace(self._read(x), gradient=sum(pull for _, pull in pairs) + self.P @ x + self.small.q)
 
     def along(self, start: Point, x: Array, moves: list[Array], length: float) -> Point:
         """At x, which is this far along a direction that makes these moves."""
@@ -133,6 +141,9 @@ class Objective:
             z += move if length == 1 else np.multiply(move, length, out=move)
         self._held = end.x, scores
 
+    def _read(self, x: Array) -> Point:
+        return self._point(x, [each.read(z) for each, z in zip(self.sums, self.scores(x), strict=True)])
+
     def _point(self, x: Array, readings: list[Reading]) -> Point:
         small = self.small
         own: list[Any] = [
@@ -146,11 +157,7 @@ class Objective:
 
     def reread(self, point: Point) -> Point:
         """After the kinks' smoothing has changed."""
-        if not self.kinked:
-            return point
-        return self._point(
-            point.x, [each.read(z) for each, z in zip(self.sums, self.scores(point.x), strict=True)]
-        )
+        return self._read(point.x) if self.kinked else point
 
     def moves(self, x: Array) -> list[Array]:
         """The scores without their offsets."""
@@ -159,6 +166,8 @@ class Objective:
 
     def gradient(self, point: Point) -> Array:
         """Of all but the L1 penalty."""
+        if point.gradient is not None:
+            return point.gradient
         pulls = (each.gradient(z) for each, z in zip(self.sums, self.scores(point.x), strict=True))
         return sum(pulls) + self.P @ point.x + self.small.q
 

@@ -52,6 +52,21 @@ class SmoothSum:
             self._filled(np.empty_like(z), lambda rows: self._losses(z[:, rows], rows)[1])
         )
 
+    def scores_and_gradient(self, x: Array) -> tuple[Array, Array]:
+        """In one read of the data, unless a copy of few columns gives the scores or it is read by column."""
+        used, table = np.flatnonzero(x), self.design.strips[0].table
+        design = self.design.on_unknowns(used)
+        if table.by_column or not design.strips or design.strips[0].table is not table:
+            z = design.times(x[used])
+            z += self.offset
+            return z, self.gradient(z)
+        z = np.empty(design.shape)
+
+        def turn(moves: Array, rows: slice) -> Array:
+            return self._losses(np.add(moves, self.offset[:, rows], out=z[:, rows]), rows)[1]
+
+        return z, self.design.there_and_back(x, turn)
+
     def curvature(self, z: Array) -> Bend:
         if not self.loss.multiscore:
             return Bend(self.design, self.weight * self.loss.curvature(z[0]))

@@ -44,9 +44,10 @@ class Table:
             is_fortran = abs(matrix.strides[0]) < abs(matrix.strides[1])
             by_column = is_fortran and min(len(matrix), BLOCK_ENTRIES / matrix.shape[1]) < LONG_RUN
             lines = matrix.T if by_column else matrix
-            # Each thread may copy a block, which must be little beside the whole.
-            size = np.clip(lines.size / 40, BLOCK_ENTRIES / 2, BLOCK_ENTRIES)
-            return cls([lines[a:b] for a, b in _cuts(_line_sizes(lines), lines.shape[1], size)], by_column)
+            return cls(
+                [lines[a:b] for a, b in _cuts(_line_sizes(lines), lines.shape[1], BLOCK_ENTRIES // 2)],
+                by_column,
+            )
         by_column = matrix.format == "csc"
         lines = matrix.T if by_column else matrix.tocsr()
         cut = CsrReader(lines).slice
@@ -76,7 +77,7 @@ class Table:
 
         def share(k: int) -> Array:
             block = self._block(k, False)
-            return product(turn(product(vectors, block.T), self._run(k)), block)
+            return product(block.T, turn(product(block, vectors.T).T, self._run(k)).T).T
 
         return pool.sum(share, range(len(self.blocks)))
 
@@ -125,7 +126,7 @@ class Table:
         self, vectors: Array, put: Callable[[Array, slice], None], pool: Workers, squared: bool
     ) -> None:
         """Each line's inner product with each vector."""
-        self._each(lambda k: put(product(vectors, self._block(k, squared).T), self._run(k)), pool)
+        self._each(lambda k: put(product(self._block(k, squared), vectors.T).T, self._run(k)), pool)
 
     def _gathered(self, vectors: Array, pool: Workers, squared: bool) -> Array:
         products = np.empty((len(vectors), self._ends[-1]))
@@ -135,7 +136,7 @@ class Table:
     def _across(self, vectors: Rowwise, pool: Workers, squared: bool) -> Array:
         """The sum of the lines, weighted by each vector."""
         return pool.sum(
-            lambda k: product(vectors(self._run(k)), self._block(k, squared)), range(len(self.blocks))
+            lambda k: product(self._block(k, squared).T, vectors(self._run(k)).T).T, range(len(self.blocks))
         )
 
     def _run(self, k: int) -> slice:
