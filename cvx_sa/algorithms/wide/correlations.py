@@ -43,6 +43,8 @@ class Correlations:
             for rank in range(CANDIDATES):
                 best = strengths.argmax(axis=1)
                 is_real = strengths[lines, best] * scales[start:stop] > SIGNIFICANT
+                if not is_real.any():
+                    break
                 self._candidates[start:stop, rank] = np.where(is_real, best, -1)
                 strengths[lines, best] = 0
 

@@ -41,10 +41,13 @@ class Strip:
         return self._coefficients(squared).T @ pulls.ravel()
 
     def scaled(self, values: Array, rows: slice, squared: bool = False) -> Array:
-        scale = self.scale_at(rows)
-        if np.ndim(scale) == 0 and scale == 1:
+        if self._is_plain:
             return values
-        return (scale**2 if squared else scale) * values
+        return (self.scale_at(rows) ** 2 if squared else self.scale_at(rows)) * values
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        return np.ndim(self.scale) == 0 and self.scale == 1
 
     @functools.cached_property
     def places(self) -> Any:
@@ -67,7 +70,7 @@ class Strip:
         return replace(self, table=self.table.rows(rows, pool), scale=self.scale_at(rows))
 
     def scale_at(self, rows: Array | slice) -> Any:
-        return self.scale if np.ndim(self.scale) == 0 else self.scale[..., rows]
+        return self.scale[..., rows] if isinstance(self.scale, np.ndarray) else self.scale
 
     def _coefficients(self, squared: bool) -> Matrix:
         return self.coefficients.power(2) if squared else self.coefficients

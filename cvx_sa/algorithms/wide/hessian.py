@@ -83,9 +83,11 @@ class Hessian:
             self._descend(solution, residual, kept.factor.inverse(unknowns, extra), free, target, 50)
         return solution
 
-    def guess(self, right: Array) -> Array:
-        """What `solve` would roughly give with all unknowns free, without a pass."""
-        return self._outlined(np.ones(len(right), dtype=bool))(right)
+    def guess(self, right: Array, free: Array) -> Array:
+        """What `solve` would roughly give, without a pass."""
+        solution = np.zeros_like(right)
+        solution[free] = self._outlined(free)(right[free])
+        return solution
 
     def _old_factor(self, unknowns: Array, price: float) -> Factor | None:
         """If it is worth a try. At a kink, each row that has changed since costs a product."""

@@ -9,8 +9,10 @@ from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.arrays import Array
 
 FIRST_DAMPING, LEAST_DAMPING = 1e-3, 1e-14  # of the metric
-FACES = 8
-OVERSHOOT, UNDERSHOOT = 0.05, 0.1  # of the first slope along a step, which its last may have up or down
+FACES, GUESSES = 8, 2
+# Of the first slope along a step, what its last may have up or down; and up, if that spares a line search.
+OVERSHOOT, UNDERSHOOT, WHOLE_OVERSHOOT = 0.05, 0.1, 0.5
+BOLDNESS = 0.1  # of a step's gain, what cutting it off at the box may seem to lose without a check
 TRIALS = 40
 ROUNDING = 1e-14
 
@@ -22,6 +24,7 @@ class Newton:
         self.objective, self.damping = objective, FIRST_DAMPING
         self._spend, self._kept = spend, kept
         self._length = 1.0  # of the last step
+        self._boldness = 0.0 if objective.kinked else BOLDNESS
 
     def step(self, point: Point, residual: Array, forcing: float) -> Point:
         """Aims to multiply the residual by `forcing`."""
@@ -37,7 +40,7 @@ class Newton:
 
         designs = [each.design.on_unknowns(working) for each in objective.sums]
         hessian = Hessian(objective, point, working, designs, self.damping, self._spend, self._kept)
-        move = _minimise_in_box(hessian, slope, low - x, high - x, forcing, self._spend)
+        move = _minimise_in_box(hessian, slope, low - x, high - x, forcing, self._boldness, self._spend)
         del hessian  # its curvatures make room for the moves
         if not slope @ move < 0:
             self.damping = max(30 * self.damping, 1e-6)
@@ -49,12 +52,13 @@ class Newton:
         # A smooth model takes most steps whole, and one pass then checks the step and starts the next.
         found = objective.with_gradient(end) if self._length == 1 and not objective.kinked else None
         if found is None or not _is_short(
-            point, found, first, objective.gradient(found)[working] @ move + l1
+            point, found, first, objective.gradient(found)[working] @ move + l1, WHOLE_OVERSHOOT
         ):
             moves = [design.times(move) for design in designs]
             own = float((objective.P @ point.x + small.q)[working] @ move) + l1
             found, self._length = self._search(point, end, moves, first, own)
             objective.advance(point, found, moves, self._length)
+            self._boldness = 0.0
         change = 0.2 if self._length == 1 else 0.3 if self._length > 0.3 else 1 if self._length > 0.03 else 3
         self.damping = max(change * self.damping, LEAST_DAMPING)
         return found
@@ -87,7 +91,7 @@ class Newton:
             x = end if length == 1 else objective.inside(start.x + length * direction)
             point = objective.along(start, x, moves, length)
             slope = own + length * bend + sum(reading.rate for reading in point.readings)
-            if _is_short(start, point, first, slope):
+            if _is_short(start, point, first, slope, OVERSHOOT):
                 best, short, falling = point, length, slope
                 if length == 1 or slope >= first * UNDERSHOOT:
                     break
@@ -99,28 +103,33 @@ class Newton:
         return best, short
 
 
-def _is_short(start: Point, end: Point, first: float, last: float) -> bool:
+def _is_short(start: Point, end: Point, first: float, last: float, overshoot: float) -> bool:
     """Whether a step with these slopes at its ends goes little beyond the least on its line."""
-    return bool(last <= -first * OVERSHOOT and end.merit <= start.merit + ROUNDING * start.size)
+    return bool(last <= -first * overshoot and end.merit <= start.merit + ROUNDING * start.size)
 
 
 def _minimise_in_box(
-    hessian: Hessian, slope: Array, low: Array, high: Array, forcing: float, spend: Callable[[], bool]
+    hessian: Hessian,
+    slope: Array,
+    low: Array,
+    high: Array,
+    forcing: float,
+    boldness: float,
+    spend: Callable[[], bool],
 ) -> Array:
     """Lowers slope·d + ½ dᵀHd on ever smaller faces: an unknown that leaves the box is fixed on its edge."""
     inverse = 1 / hessian.diagonal
     target = forcing**2 * (inverse @ slope**2)
     # Of several correlated unknowns that want to leave their edge, most turn back once the others move.
     free, is_edge = np.ones(len(slope), dtype=bool), (low == 0) | (high == 0)
-    if is_edge.any():
-        guess = hessian.guess(-slope)
-        free = ~is_edge | (np.clip(guess, low, high) != 0)
+    for _ in range(GUESSES if is_edge.any() else 0):
+        free &= ~is_edge | (np.clip(hessian.guess(-slope, free), low, high) != 0)
     move, pull = np.zeros_like(slope), slope
     best, least = move, 0.0
     for _ in range(FACES):
         wanted = move + hessian.solve(-pull, free, target)
         move = np.clip(wanted, low, high)
-        if hessian.diagonal @ (move - wanted) ** 2 <= 0.1 * target:  # too little is cut off to matter
+        if hessian.diagonal @ (move - wanted) ** 2 <= max(0.1 * target, -boldness * (slope @ move)):
             return move
         if not spend():
             break

@@ -34,6 +34,7 @@ class Table:
         self.is_sparse = sp.issparse(blocks[0])
         self.entries = sum(block.size for block in blocks)
         self._ends = np.cumsum([0, *(block.shape[0] for block in blocks)])
+        self._runs = list(itertools.starmap(slice, itertools.pairwise(self._ends.tolist())))
         self.shape = (int(self._ends[-1]), blocks[0].shape[1])[:: -1 if by_column else 1]
         self._held: tuple[Array, Table] | None = None
         self._correlations: tuple[Array, Correlations] | None = None
@@ -77,7 +78,7 @@ class Table:
 
         def share(k: int) -> Array:
             block = self._block(k, False)
-            return product(block.T, turn(product(block, vectors.T).T, self._run(k)).T).T
+            return product(block.T, turn(product(block, vectors.T).T, self._runs[k]).T).T
 
         return pool.sum(share, range(len(self.blocks)))
 
@@ -126,7 +127,7 @@ class Table:
         self, vectors: Array, put: Callable[[Array, slice], None], pool: Workers, squared: bool
     ) -> None:
         """Each line's inner product with each vector."""
-        self._each(lambda k: put(product(self._block(k, squared), vectors.T).T, self._run(k)), pool)
+        self._each(lambda k: put(product(self._block(k, squared), vectors.T).T, self._runs[k]), pool)
 
     def _gathered(self, vectors: Array, pool: Workers, squared: bool) -> Array:
         products = np.empty((len(vectors), self._ends[-1]))
@@ -136,11 +137,8 @@ class Table:
     def _across(self, vectors: Rowwise, pool: Workers, squared: bool) -> Array:
         """The sum of the lines, weighted by each vector."""
         return pool.sum(
-            lambda k: product(self._block(k, squared).T, vectors(self._run(k)).T).T, range(len(self.blocks))
+            lambda k: product(self._block(k, squared).T, vectors(self._runs[k]).T).T, range(len(self.blocks))
         )
-
-    def _run(self, k: int) -> slice:
-        return slice(*self._ends[k : k + 2])
 
     def _block(self, k: int, squared: bool) -> Matrix:
         if self.is_sparse:
