@@ -1,7 +1,7 @@
 """Solutions that lie many orders of magnitude from the scale of the data.
 
 In floating point a certificate only shows that no solution is near. So where the iterates ran away or
-stalled, the program is solved again in the units of the last of them.
+stalled, or an optimum is in doubt, the program is solved again in the units of the last iterate.
 """
 
 from collections.abc import Callable
@@ -12,11 +12,12 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.auxiliary import constraints_only
+from cvx_sa.ipm.doubts import loses_constraints, lost_costs
 from cvx_sa.ipm.path import Path
 from cvx_sa.ipm.point import norm
 from cvx_sa.ipm.presolve import balance
-from cvx_sa.ipm.program import Program, Solution, Status
-from cvx_sa.ipm.scaling import rescale
+from cvx_sa.ipm.program import ORIGIN_SHARE, Program, Solution, Status
+from cvx_sa.ipm.scaling import FAINT, rescale
 
 FAR = 1e4  # an x this many times the guess at its size shows that the guess was bad
 FARTHEST = 1e100  # its square must not overflow
@@ -31,46 +32,83 @@ Attempt = tuple[Path, Solution]
 def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
     """The first answer, unless other units give one that is beyond doubt."""
     (path, found), (start, verdict) = first, first
-    if _is_outside(*first):  # the units were so large that a cone's small entries were lost
-        first = start, replace(verdict, status=Status.INACCURATE)
-    elif found.status in (Status.OPTIMAL, Status.LIMIT) or _is_proven(path, found.status):
+    program, is_step = start.form.program, start.form.program.origin is not None
+    # A step is already in the units of its origin, unless that is a first guess which must be made feasible.
+    is_guess = verdict.status is Status.INFEASIBLE and start.judge.gap is None and not program.hinges
+    if is_step and not is_guess and verdict.status not in (Status.OPTIMAL, Status.UNBOUNDED):
         return first
-    inverses, is_contradicted, units = [], False, _units(path, found.status, start.form.columns)
+    focus = _focus(path, found)
+    if focus is None and (found.status in (Status.OPTIMAL, Status.LIMIT) or _is_proven(path, found.status)):
+        return first
+    if is_step and verdict.status is Status.UNBOUNDED:  # damping answers it sooner
+        return start, replace(verdict, status=Status.FAILED)
+    inverses, is_contradicted = [], False
+    units = _units(path, found.status, start.form.columns) if focus is None else focus
     # With a fair answer in hand, an x that keeps growing is only drifting along a face of optima.
-    for _ in range(2 if verdict.status is Status.INACCURATE else ROUNDS):
+    for _ in range(2 if verdict.status is Status.INACCURATE and focus is None else ROUNDS):
         program, inverse = balance(path.form.program, path.form.slack(path.point.s / path.point.tau))
         inverses.append(inverse)
         if not norm(np.r_[units, 1 / units, program.h]) < FARTHEST:
             break
         path, found = attempt(program, units=units)
-        units, before = _units(path, found.status, start.form.columns), units
-        is_final = found.status is Status.LIMIT or _is_proven(path, found.status)
-        is_contradicted |= found.status in (Status.OPTIMAL, Status.UNBOUNDED)
+        focus, before = _focus(path, found), units
+        units = _units(path, found.status, np.minimum(start.form.columns, units)) if focus is None else focus
         is_settled = norm(np.log(units / before)) < np.log(FAR)
-        is_settled &= not _is_outside(path, found)
-        if found.status is Status.OPTIMAL and _loses_constants(program, found.x):
-            found = replace(found, status=Status.INACCURATE)
-        if is_settled and found.status is Status.INACCURATE:
-            is_final = program.is_polyhedral and verdict.status in CERTIFICATES
-        elif is_settled and found.status is Status.OPTIMAL:
-            # The gap's floor has grown with the units, and so has the room in each constraint.
-            is_exact = path.best[2].gap <= path.tol * max(abs(found.objective), 1e-4 * start.form.cost)
-            is_final = is_exact and (program.is_polyhedral or _has_interior(program, before, attempt))
-        if is_final and (found.status not in CERTIFICATES or verdict.status in CERTIFICATES):
+        is_contradicted |= found.status in {Status.OPTIMAL, Status.UNBOUNDED} - {verdict.status}
+        if found.status is Status.OPTIMAL and (is_settled or focus is None):
+            is_final = verdict.status is Status.OPTIMAL or _is_no_mirage(start, (path, found), attempt)
+        elif found.status in CERTIFICATES:
+            is_final = verdict.status in CERTIFICATES and _is_proven(path, found.status)
+        elif found.status is Status.INACCURATE:
+            is_final = is_settled and program.is_polyhedral and verdict.status in CERTIFICATES
+        else:
+            is_final = found.status is Status.LIMIT
+        if is_final:
             for inverse in reversed(inverses):
                 found = replace(found, duals=inverse(found.duals))
             return path, found
         if is_settled and found.status not in CERTIFICATES:
             break
-    if verdict.status is Status.INFEASIBLE and is_contradicted and start.form.q.any():
+    if verdict.status is Status.OPTIMAL:
+        return start, replace(verdict, status=Status.INACCURATE)
+    if verdict.status in CERTIFICATES and is_contradicted and start.form.q.any():
         return start, replace(verdict, status=Status.FAILED)  # the constraints alone must decide
     return first
 
 
-def _is_outside(path: Path, found: Solution) -> bool:
-    program = path.form.program
-    is_claimed = found.status is Status.OPTIMAL and not program.is_polyhedral and path.point.x_size > 1e-6
-    return is_claimed and program.violation(found.x) > 1e3 * max(path.tol, 1e-8)
+def _focus(path: Path, found: Solution) -> Array | None:
+    """Units in which what an optimum has lost may show. None if it has lost nothing."""
+    if found.status not in (Status.OPTIMAL, Status.INACCURATE):
+        return None
+    form, program, tol = path.form, path.form.program, max(path.tol, path.best[2].residual)
+    if loses_constraints(program, found.x, tol) or _rests_on_floor(path, found):
+        inherited = 0.0 if program.origin is None else ORIGIN_SHARE * np.abs(program.origin)
+        return _units(path, found.status, np.maximum(FAINT * form.columns, inherited))
+    if not (lost := lost_costs(program, found, tol)).any():
+        return None
+    units = _units(path, found.status, form.columns)
+    units[lost] *= max(form.cost / norm((program.q * units)[lost]), 1)
+    return units
+
+
+def _rests_on_floor(path: Path, found: Solution) -> bool:
+    """Whether the objective passed for zero, while some of the data are too faint to have had a say."""
+    point, _, quality = path.best
+    if path.judge.gap is not None or not quality.gap > path.tol * abs(found.objective) > 0:
+        return False
+    data = np.abs(np.r_[path.form.b / max(point.x_size, 1), path.form.q])
+    return bool(((data > 0) & (data < FAINT)).any())
+
+
+def _is_no_mirage(start: Path, far: Attempt, attempt: Callable[..., Attempt]) -> bool:
+    """The gap's floor has grown with the units, and so has the room in each constraint."""
+    (path, found), program = far, far[0].form.program
+    is_exact = path.best[2].gap <= path.tol * max(abs(found.objective), 1e-4 * start.form.cost)
+    return (
+        is_exact
+        and not _loses_constants(program, found.x)
+        and (program.is_polyhedral or _has_interior(program, path.form.columns, attempt))
+    )
 
 
 def _loses_constants(program: Program, x: Array) -> bool:
@@ -93,14 +131,16 @@ def _is_proven(path: Path, status: Status) -> bool:
     if status is Status.INFEASIBLE:
         z = point.z * (cones.pool(np.abs(point.z), np.maximum) > NEGLIGIBLE * norm(point.z))
         errors, terms = np.abs(form.transposed(z)), form.transposed(np.abs(z), absolute=True)
+        margin = form.b @ z / point.bz
         partners = point.x[form.transposed(curved * np.abs(z), absolute=True) > 0]
     else:
         x = point.x * (np.abs(point.x) > NEGLIGIBLE * norm(point.x))
         sizes = cones.pool(form.times(np.abs(x), absolute=True))
         errors = np.append(cones.excess(-form.times(x)), np.abs(form.curvature(x)))
         terms = np.append(sizes, form.curvature(np.abs(x), absolute=True))
+        margin = form.q @ x / point.qx
         partners = point.z[curved * sizes > 0]
-    return bool((errors <= CANCELLED * terms).all()) and norm(partners) < FAR * point.tau
+    return bool((errors <= CANCELLED * terms).all() and margin > 0.5) and norm(partners) < FAR * point.tau
 
 
 def _has_interior(program: Program, units: Array, attempt: Callable[..., Attempt]) -> bool:

@@ -24,6 +24,7 @@ from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
+from cvx_sa.ipm.doubts import rounds_off_constants
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL, Options
@@ -37,6 +38,7 @@ NO_MINIMISER = (
     "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
     " that the data is separable, in whole or in part. A penalty or bounds will give it one."
 )
+ROUNDED = "Rounding errors stopped the solve short of the tolerance."
 STALLED = (
     "The steps stopped making progress. If a column hardly varies for its size, as raw timestamps may,"
     " subtract its mean from the data."
@@ -167,12 +169,15 @@ class Search:
     def _verdict(self, centre: Centre, proposal: Proposal, steps: int, ratio: float) -> Result | None:
         estimator, judge, step = self.estimator, self.judge, proposal.step
         if judge.is_solved(centre):
+            if centre.small.cones.soc and rounds_off_constants(centre.small, centre.x):
+                return self._result(Status.INACCURATE, ROUNDED)
             return self._result(Status.OPTIMAL)
-        if step.status == Status.INFEASIBLE or judge.proves_infeasible(proposal):
+        is_refuted = step.status == Status.INFEASIBLE and judge.residual(centre) > self.tol
+        if is_refuted or judge.proves_infeasible(proposal):
             return outcome.infeasible(estimator, step.duals, proposal)
         if step.status == Status.UNBOUNDED and not judge.has_floor:
             return self._unless_feasible() or outcome.unbounded(estimator, step.x, step.duals)
-        if step.status in (Status.FAILED, Status.UNBOUNDED):
+        if step.status not in (Status.OPTIMAL, Status.INACCURATE):
             return self._short_of_tolerance(centre)
         if ratio > SLOW and judge.strained(centre) and judge.residual(centre) <= self.tol:
             if ratio < 1 and judge.is_close(centre) and has_endless_tail(estimator, proposal):
@@ -190,7 +195,7 @@ class Search:
     def _short_of_tolerance(self, centre: Centre) -> Result:
         if self.judge.is_nearly_solved(centre):
             status = Status.INACCURATE if self.tol else Status.LIMIT
-            return self._result(status, "Rounding errors stopped the solve short of the tolerance.")
+            return self._result(status, ROUNDED)
         return self._unless_feasible() or self._result(Status.FAILED, STALLED)
 
     def _unless_feasible(self) -> Result | None:
