@@ -51,13 +51,14 @@ class Bend:
         """
         design, (scores, count) = self.design, self.design.shape
         turn = np.eye(scores) if axes is None else axes
-        diagonal = design.adjoint(lambda rows: self._along(turn, rows), squared=True)
-        if scores == 1 and count <= FEW_ROWS:
-            roots = np.diag(np.sqrt(self.weights))
-            return diagonal, np.array([design.adjoint(root[None]) for root in roots])
         totals = np.diag(turn.T @ self.total() @ turn)[:, None]
         units = np.where(totals > 0, totals, 1.0) ** -0.5
-        means = design.adjoint(lambda rows: self._along(turn, rows) * design.signs(rows) * units)
+        diagonal, means = design.adjoints(
+            (lambda rows: self._along(turn, rows), True),
+            (lambda rows: self._along(turn, rows) * (design.signs(rows) * units), False),
+        )
+        if scores == 1 and count <= FEW_ROWS:
+            return diagonal, np.array([design.adjoint(root[None]) for root in np.diag(np.sqrt(self.weights))])
         if scores == 1:
             return diagonal, means[None]
         return diagonal, means * (design.places[0] == np.arange(scores)[:, None])

@@ -75,9 +75,9 @@ class Correlations:
 
 
 def _standardised(sample: Array) -> Array:
-    """Centred unit columns, in which no row outweighs the others."""
-    Z = sample - sample.mean(axis=0)
-    Z = np.multiply(Z, _inverse_norms(Z), dtype=np.float32)
+    """Centred unit columns, in which no row outweighs the others. It spoils the sample."""
+    sample -= sample.mean(axis=0)
+    Z = np.multiply(sample, _inverse_norms(sample), out=np.empty(sample.shape, np.float32))
     Z *= _inverse_norms(Z.T)[:, None]
     Z *= _inverse_norms(Z)
     return Z

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.wide.table import Rowwise, Table
+from cvx_sa.algorithms.wide.table import Pull, Rowwise, Table
 from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.rows.threads import Workers
 
@@ -34,11 +34,12 @@ class Strip:
 
         self.table.times(self.vectors(x, squared), put, pool, squared)
 
-    def adjoint(self, slopes: Rowwise, pool: Workers, squared: bool) -> Array:
-        pulls = self.table.adjoint(
-            lambda rows: self.scaled(slopes(rows)[self.places], rows, squared), pool, squared
-        )
-        return self._coefficients(squared).T @ pulls.ravel()
+    def adjoints(self, pulls: list[Pull], pool: Workers) -> Array:
+        def own(part: Rowwise, squared: bool) -> Pull:
+            return lambda rows: self.scaled(part(rows)[self.places], rows, squared), squared
+
+        totals = zip(self.table.adjoints([own(*pull) for pull in pulls], pool), pulls, strict=True)
+        return np.array([self._coefficients(squared).T @ total.ravel() for total, (_, squared) in totals])
 
     def scaled(self, values: Array, rows: slice, squared: bool = False) -> Array:
         if self._is_plain:
@@ -147,9 +148,13 @@ class Design:
             strip.add(x, z, self.pool, squared)
         return z
 
-    def adjoint(self, slopes: Array | Rowwise, squared: bool = False) -> Array:
-        part = slopes if callable(slopes) else lambda rows: slopes[:, rows]
-        return sum((strip.adjoint(part, self.pool, squared) for strip in self.strips), np.zeros(self.size))
+    def adjoint(self, slopes: Array) -> Array:
+        return self.adjoints((lambda rows: slopes[:, rows], False))[0]
+
+    def adjoints(self, *pulls: Pull) -> Array:
+        """In one read of the data, if it is read by row."""
+        shares = (strip.adjoints(list(pulls), self.pool) for strip in self.strips)
+        return sum(shares, np.zeros((len(pulls), self.size)))
 
     def there_and_back(self, x: Array, turn: Callable[[Array, slice], Array]) -> Array:
         """adjoint(turn(times(x), rows)), for a `turn` that treats each row by itself."""

@@ -48,20 +48,23 @@ class Newton:
         end = point.x.copy()
         end[working] = np.where(move == low - x, low, np.where(move == high - x, high, x + move))
         end, first = objective.inside(end), float(slope @ move)
-        l1 = float((np.where(above, 1, -1) * small.l1[working]) @ move)
+        l1 = float((np.where(above, 1, -1) * small.l1[working]) @ move)  # the penalty's part of the slope
         # A smooth model takes most steps whole, and one pass then checks the step and starts the next.
-        found = objective.with_gradient(end) if self._length == 1 and not objective.kinked else None
-        if found is None or not _is_short(
-            point, found, first, objective.gradient(found)[working] @ move + l1, WHOLE_OVERSHOOT
-        ):
-            moves = [design.times(move) for design in designs]
-            own = float((objective.P @ point.x + small.q)[working] @ move) + l1
-            found, self._length = self._search(point, end, moves, first, own)
-            objective.advance(point, found, moves, self._length)
-            self._boldness = 0.0
-        change = 0.2 if self._length == 1 else 0.3 if self._length > 0.3 else 1 if self._length > 0.03 else 3
-        self.damping = max(change * self.damping, LEAST_DAMPING)
-        return found
+        if self._length == 1 and not objective.kinked:
+            found = objective.with_gradient(end)
+            if _is_short(
+                point, found, first, objective.gradient(found)[working] @ move + l1, WHOLE_OVERSHOOT
+            ):
+                return self._taken(found, 1.0)
+        self._boldness = 0.0
+        moves = [design.times(move) for design in designs]
+        own = float((objective.P @ point.x + small.q)[working] @ move) + l1
+        return self._taken(*self._search(point, end, moves, first, own))
+
+    def _taken(self, point: Point, length: float) -> Point:
+        change = 0.2 if length == 1 else 0.3 if length > 0.3 else 1 if length > 0.03 else 3
+        self.damping, self._length = max(change * self.damping, LEAST_DAMPING), length
+        return point
 
     def _working_set(self, x: Array, residual: Array) -> Array:
         """The unknowns that are off their kinks and bounds, and the most eager of the others."""
@@ -100,6 +103,7 @@ class Newton:
             # The secant creeps where the slope bends, so it takes turns with bisection.
             share = np.clip(falling / (falling - rising), 0.1, 0.9) if 0 < rising < np.inf else 0.25
             length = short + (0.5 if short and trial % 2 else share) * (long - short)
+        objective.advance(start, best, moves, short)
         return best, short
 
 

@@ -284,7 +284,7 @@ def _by_score(column: Column, batch: Batch) -> Any:
 
 def _norms(design: Design, weight: Any) -> Array:
     weights = np.broadcast_to(weight, design.shape)
-    return design.adjoint(lambda rows: np.ascontiguousarray(weights[:, rows]), squared=True)
+    return design.adjoints((lambda rows: np.ascontiguousarray(weights[:, rows]), True))[0]
 
 
 def _constraints(small: Program, pool: Workers) -> KinkedSum:

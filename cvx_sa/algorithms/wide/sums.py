@@ -39,10 +39,9 @@ class SmoothSum:
     def read(self, z: Array, move: Array | None = None, length: float = 0.0) -> Reading:
         def share(rows: slice) -> Array:
             own = z[:, rows] if move is None else z[:, rows] + length * move[:, rows]
-            with np.errstate(all="ignore"):  # a thread has its own
-                values, slopes = self._losses(own, rows)
-                rate = 0.0 if move is None else np.einsum("kn,kn->", slopes, move[:, rows])
-                return np.array([values.sum(), np.abs(values).sum(), rate])
+            values, slopes = self._losses(own, rows)
+            rate = 0.0 if move is None else np.einsum("kn,kn->", slopes, move[:, rows])
+            return np.array([values.sum(), np.abs(values).sum(), rate])
 
         total, size, rate = self.design.pool.sum(share, self.design.bands).tolist()
         return Reading(total, total, size, rate)

@@ -12,15 +12,18 @@ import scipy.sparse as sp
 from cvx_sa.algorithms.wide.correlations import MOST_COLUMNS, Correlations
 from cvx_sa.arrays import Array, Matrix, product
 from cvx_sa.rows.access import CsrReader
+from cvx_sa.rows.stored import Sums
 from cvx_sa.rows.threads import Workers
 
-BLOCK_ENTRIES = 2**19
+BLOCK_ENTRIES = 2**19  # and half as many of a dense matrix, which are read twice
 SAMPLE_ROWS = 500, 2000  # the least and the most, for correlations
 # The share of its entries that a table may copy. Dense data must not need much more memory than it has.
 SPARSE_COLUMNS, SPARSE_ROWS, DENSE = 0.7, 0.3, 1 / 6
-LONG_RUN = 512  # rows; a block of fewer from a matrix in Fortran order is slow to read
+LONG_RUN = 256  # rows; a block of fewer from a matrix in Fortran order is slow to read
 
 Rowwise = Callable[[slice], Array]  # gives some rows' part of an array of shape (scores, rows)
+Sink = Callable[[Array, slice], None]  # takes such a part
+Pull = tuple[Rowwise, bool]  # an adjoint's argument, and whether the matrix's entries are squared
 
 
 class Table:
@@ -41,53 +44,46 @@ class Table:
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Table":
-        if not sp.issparse(matrix):
-            is_fortran = abs(matrix.strides[0]) < abs(matrix.strides[1])
-            by_column = is_fortran and min(len(matrix), BLOCK_ENTRIES / matrix.shape[1]) < LONG_RUN
-            lines = matrix.T if by_column else matrix
-            return cls(
-                [lines[a:b] for a, b in _cuts(_line_sizes(lines), lines.shape[1], BLOCK_ENTRIES // 2)],
-                by_column,
-            )
-        by_column = matrix.format == "csc"
-        lines = matrix.T if by_column else matrix.tocsr()
-        cut = CsrReader(lines).slice
-        return cls(
-            [_real(cut(a, b)) for a, b in _cuts(_line_sizes(lines), lines.shape[1], BLOCK_ENTRIES)], by_column
-        )
-
-    def times(
-        self, vectors: Array, put: Callable[[Array, slice], None], pool: Workers, squared: bool
-    ) -> None:
-        """Calls `put` with each run of rows of X @ v, for the rows v of `vectors`. `squared` squares X."""
-        if self.by_column:
-            put(self._across(lambda lines: vectors[:, lines], pool, squared), slice(None))
-        else:
-            self._along(vectors, put, pool, squared)
-
-    def adjoint(self, vectors: Rowwise, pool: Workers, squared: bool) -> Array:
-        if self.by_column:
-            return self._gathered(vectors(slice(None)), pool, squared)
-        return self._across(vectors, pool, squared)
-
-    def there_and_back(self, vectors: Array, turn: Callable[[Array, slice], Array], pool: Workers) -> Array:
-        """adjoint(turn(times(vectors), rows)). A block of rows is used twice while it is in the cache."""
-        if self.by_column:
-            moves = self._across(lambda lines: vectors[:, lines], pool, False)
-            return self._gathered(turn(moves, slice(None)), pool, False)
-
-        def share(k: int) -> Array:
-            block = self._block(k, False)
-            return product(block.T, turn(product(block, vectors.T).T, self._runs[k]).T).T
-
-        return pool.sum(share, range(len(self.blocks)))
+        if sp.issparse(matrix):
+            by_column = matrix.format == "csc"
+            lines = matrix.T if by_column else matrix.tocsr()
+            reader, cuts = CsrReader(lines), _cuts(_line_sizes(lines), lines.shape[1], BLOCK_ENTRIES)
+            return cls([_real(reader.slice(a, b)) for a, b in cuts], by_column)
+        size, is_fortran = BLOCK_ENTRIES // 2, abs(matrix.strides[0]) < abs(matrix.strides[1])
+        by_column = is_fortran and min(len(matrix), size / matrix.shape[1]) < LONG_RUN
+        lines = matrix.T if by_column else matrix
+        return cls([lines[a:b] for a, b in _cuts(_line_sizes(lines), lines.shape[1], size)], by_column)
 
     @property
     def room(self) -> float:
         """The most entries that are worth a copy."""
-        return self.entries * (
-            DENSE if not self.is_sparse else SPARSE_COLUMNS if self.by_column else SPARSE_ROWS
-        )
+        if self.is_sparse:
+            return self.entries * (SPARSE_COLUMNS if self.by_column else SPARSE_ROWS)
+        return self.entries * DENSE
+
+    def times(self, vectors: Array, put: Sink, pool: Workers, squared: bool) -> None:
+        """X @ v for each row v of `vectors`. `squared` squares the entries of X."""
+        if self.by_column:
+            put(self._across([(lambda lines: vectors[:, lines], squared)], pool)[0], slice(None))
+        else:
+            self._along(vectors, put, pool, squared)
+
+    def adjoints(self, pulls: list[Pull], pool: Workers) -> Array:
+        if not self.by_column:
+            return self._across(pulls, pool)
+        return np.array([self._gathered(part(slice(None)), pool, squared) for part, squared in pulls])
+
+    def there_and_back(self, vectors: Array, turn: Callable[[Array, slice], Array], pool: Workers) -> Array:
+        """adjoint(turn(times(vectors), rows)). A block of rows is used twice while it is in the cache."""
+        if self.by_column:
+            moves = self._across([(lambda lines: vectors[:, lines], False)], pool)[0]
+            return self._gathered(turn(moves, slice(None)), pool, False)
+
+        def share(k: int) -> Array:
+            block = self._block(k, False)
+            return product(block.T, turn(product(block, vectors.T).T, self._runs[k]).T)
+
+        return pool.sum(share, range(len(self.blocks))).T
 
     def holding(self, columns: Array, pool: Workers) -> tuple[Array, "Table"]:
         """A table with these sorted columns and few others, and the columns that it has."""
@@ -123,9 +119,7 @@ class Table:
         )
         return lines.T if self.by_column else lines
 
-    def _along(
-        self, vectors: Array, put: Callable[[Array, slice], None], pool: Workers, squared: bool
-    ) -> None:
+    def _along(self, vectors: Array, put: Sink, pool: Workers, squared: bool) -> None:
         """Each line's inner product with each vector."""
         self._each(lambda k: put(product(self._block(k, squared), vectors.T).T, self._runs[k]), pool)
 
@@ -134,11 +128,15 @@ class Table:
         self._along(vectors, lambda own, lines: np.copyto(products[:, lines], own), pool, squared)
         return products
 
-    def _across(self, vectors: Rowwise, pool: Workers, squared: bool) -> Array:
-        """The sum of the lines, weighted by each vector."""
-        return pool.sum(
-            lambda k: product(self._block(k, squared).T, vectors(self._runs[k]).T).T, range(len(self.blocks))
-        )
+    def _across(self, pulls: list[Pull], pool: Workers) -> Array:
+        """The sum of the lines, weighted by each vector of each pull."""
+
+        def share(k: int) -> Sums:
+            return Sums(
+                product(self._block(k, squared).T, part(self._runs[k]).T).T for part, squared in pulls
+            )
+
+        return np.array(pool.sum(share, range(len(self.blocks))))
 
     def _block(self, k: int, squared: bool) -> Matrix:
         if self.is_sparse:
@@ -157,31 +155,20 @@ class Table:
 
     def _lines(self, lines: Array, pool: Workers) -> "Table":
         pieces = np.split(lines, np.searchsorted(lines, self._ends[1:-1]))
-        sizes = [
-            _line_sizes(block)[own - start].sum()
-            for block, own, start in zip(self.blocks, pieces, self._ends, strict=False)
-        ]
-        return self._picked(
-            lambda k: self.blocks[k][pieces[k] - self._ends[k]],
-            np.array(sizes),
-            self.blocks[0].shape[1],
-            pool,
-        )
+        own = [piece - run.start for piece, run in zip(pieces, self._runs, strict=True)]
+        sizes = [_line_sizes(block)[piece].sum() for block, piece in zip(self.blocks, own, strict=True)]
+        return self._picked(lambda k: self.blocks[k][own[k]], np.array(sizes), self.blocks[0].shape[1], pool)
 
     def _places(self, places: Array, pool: Workers) -> "Table":
         def take(k: int) -> Matrix:
-            block = self.blocks[k]
+            block = self.blocks[k]  # `take` is faster, but first copies a block that is not in C order
             return (
-                block.take(places, axis=1)
-                if not self.is_sparse and block.flags.c_contiguous
-                else block[:, places]
+                block[:, places] if self.is_sparse or not block.flags.c_contiguous else block.take(places, 1)
             )
 
-        share = (
-            (self._column_sizes[places].sum() / max(self.entries, 1))
-            if not self.by_column
-            else len(places) / self.shape[0]
-        )
+        share = len(places) / self.shape[0]
+        if not self.by_column:
+            share = self._column_sizes[places].sum() / max(self.entries, 1)
         return self._picked(take, share * np.array([block.size for block in self.blocks]), len(places), pool)
 
     def _picked(self, take: Callable[[int], Matrix], sizes: Array, length: int, pool: Workers) -> "Table":
