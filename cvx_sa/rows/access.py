@@ -1,5 +1,6 @@
 """Reading some rows of one array, in the way that suits its layout, without touching the others."""
 
+import mmap
 from functools import cached_property
 from typing import Any
 
@@ -45,9 +46,10 @@ class Selection:
 
 def is_in_memory(array: Any) -> bool:
     """Whether it is a NumPy array that no file stands behind."""
-    while isinstance(array, np.ndarray) and array.base is not None:
-        array = array.base
-    return isinstance(array, np.ndarray)
+    owner = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return isinstance(array, np.ndarray) and not isinstance(owner, mmap.mmap)
 
 
 def gathers_quickly(array: Any) -> bool:
