@@ -142,6 +142,20 @@ class Chunk:
                     total[block(places, places)] += square(matrix)
         return total
 
+    def shared_data(self) -> Array | None:
+        """The parts side by side, if they are dense and every score reads them all alike."""
+        everywhere, pairs = tuple(range(self.term.scores)), list(zip(self._data, self._scales, strict=True))
+        if any(part.scores != everywhere for part in self.term.parts):
+            return None
+        if any(sp.issparse(data) or np.ndim(scale) == 2 for data, scale in pairs):
+            return None
+        if len(pairs) == 1 and pairs[0][0] is not None and _is(pairs[0][1], 1.0):
+            return pairs[0][0]
+        ones = np.ones((self.count, 1))
+        return np.hstack(
+            [(ones if data is None else data) * np.reshape(scale, (-1, 1)) for data, scale in pairs]
+        )
+
     def jacobians(self) -> list[Matrix]:
         """For each score, the matrix whose row i is the gradient in θ of row i's score."""
         return [self.jacobian(np.outer(unit, np.ones(self.count))) for unit in np.eye(self.term.scores)]

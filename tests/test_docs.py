@@ -13,7 +13,19 @@ from examples import exact_against_stochastic
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-CORE = ["algorithms", "ipm", "losses", "rows", "arrays.py", "chunk.py", "model.py", "options.py", "report.py"]
+CORE = [
+    "algorithms",
+    "ipm",
+    "losses",
+    "rows",
+    "arrays.py",
+    "chunk.py",
+    "lazy.py",
+    "paired.py",
+    "model.py",
+    "options.py",
+    "report.py",
+]
 
 
 def blocks(page):

@@ -8,6 +8,7 @@ from cvx_sa import chunk
 from cvx_sa.algorithms.leverage import leverage_sketch
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import fold
+from cvx_sa.algorithms.stored.gathering import gather
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.losses.exponential import Exponential
@@ -100,7 +101,7 @@ def test_live_rows_stand_in_for_all_rows_without_bias(steepness):
     for seed in range(40):
         request = Request(term, np.zeros(2), (seed,), live_rows=1500, steepness=steepness)
         (summary,) = fold(term.rows, [request], Workers())
-        live = Tracker(term, term).gather(term.rows, request, summary, 1.0)
+        live = gather(Tracker(term, term), term.rows, request, summary.live, 1.0)
         estimates.append(live.weight @ remainders(live.scores, live.moves(step)))
     assert np.mean(estimates) == pytest.approx(remainders(offset, X @ step).sum(), rel=0.05)
 

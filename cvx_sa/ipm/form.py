@@ -17,6 +17,7 @@ from cvx_sa.arrays import Array, Matrix, dense
 from cvx_sa.ipm.cones.product import Product, row_order
 from cvx_sa.ipm.program import ORIGIN_SHARE, Duals, Hinges, Program
 from cvx_sa.ipm.scaling import equilibrate, reciprocal, rescale, squares, typical
+from cvx_sa.lazy import LARGE_ENTRIES, Lazy
 
 
 @dataclass
@@ -29,11 +30,20 @@ class Block:
 
     @cached_property
     def magnitudes(self) -> Matrix:
-        return abs(self.matrix)
+        matrix = self.matrix  # in the order of its rows, if it was made from a lazy one
+        is_large = not sp.issparse(matrix) and matrix.flags.c_contiguous and matrix.size > LARGE_ENTRIES
+        return abs(Lazy(matrix.__getitem__, matrix.shape) if is_large else matrix)
 
     @cached_property
     def transpose(self) -> Matrix:
         return self.matrix.T
+
+
+def _own_copy(matrix: Matrix) -> Matrix:
+    """To scale in place, if dense. Long columns make the fastest loops, but a lazy matrix is wide anyway."""
+    if isinstance(matrix, Lazy):
+        return dense(matrix)
+    return matrix if sp.issparse(matrix) else np.array(matrix, float, order="F")
 
 
 class Form:
@@ -45,9 +55,10 @@ class Form:
         self._lay_out()
         convert = sp.csr_array if sparse else dense
         G, P = convert(program.G)[self.order], convert(program.P)
-        spreads = [self._column_sizes(hinges) for hinges in program.hinges]
+        matrices = [_own_copy(hinges.matrix) for hinges in program.hinges]
+        spreads = list(map(self._column_sizes, program.hinges, matrices))
         row_factors, columns = self._equilibrate(G, P.diagonal(), spreads)
-        self._fill_rows(G, row_factors, columns)
+        self._fill_rows(G, matrices, row_factors, columns)
         self._allow_for_rounding(columns)
         self._fill_objective(P, columns, spreads)
 
@@ -80,8 +91,8 @@ class Form:
         self.signs[: len(self.lower)] = -1
         self.cones = Product(program.cones, end - len(program.h))
 
-    def _column_sizes(self, hinges: Hinges) -> Array:
-        mean_squares = squares(hinges.matrix, 0) / max(len(hinges.offset), 1)
+    def _column_sizes(self, hinges: Hinges, matrix: Matrix) -> Array:
+        mean_squares = squares(matrix, 0) / max(len(hinges.offset), 1)
         return np.sqrt(np.bincount(hinges.columns, mean_squares, self.n))
 
     def _joined_row(self, row: int) -> int:
@@ -106,7 +117,7 @@ class Form:
         proxies = [*spreads, np.sqrt(np.abs(curvature)), slopes]
         return equilibrate(G, np.array(proxies), self.cones)
 
-    def _fill_rows(self, G: Matrix, row_factors: Array, columns: Array) -> None:
+    def _fill_rows(self, G: Matrix, matrices: list[Matrix], row_factors: Array, columns: Array) -> None:
         program = self.program
         self.factors, self.b = factors, b = np.ones(self.cones.size), np.zeros(self.cones.size)
         self.G = rescale(G, row_factors, columns)
@@ -115,13 +126,13 @@ class Form:
         factors[self.pick_rows] = 1 / columns[self.picks]
         b[self.lower_rows], b[self.upper_rows] = -program.lower[self.lower], program.upper[self.upper]
         b[self.kink_rows] = program.kink[self.kinked]
-        for hinges, rows in zip(program.hinges, self.hinge_rows, strict=True):
-            matrix, scales = hinges.matrix, columns[hinges.columns]
+        for hinges, matrix, rows in zip(program.hinges, matrices, self.hinge_rows, strict=True):
+            scales = columns[hinges.columns]
             if sp.issparse(matrix):
                 factors[rows] = reciprocal(np.sqrt(squares(rescale(matrix, factors[rows], scales), 1)))
                 matrix = rescale(matrix, factors[rows], scales)
             else:
-                matrix = np.multiply(matrix, scales, order="F")  # long columns make the fastest loops
+                matrix *= scales
                 factors[rows] = reciprocal(np.sqrt(squares(matrix, 1)))
                 matrix *= factors[rows, None]
             b[rows] = -hinges.offset
@@ -203,9 +214,8 @@ class Form:
         picked = z[self.pick_rows] if absolute else self.signs * z[self.pick_rows]
         result = np.bincount(self.picks, picked, self.n) if len(picked) else np.zeros(self.n)
         for block in self.blocks:
-            np.add.at(
-                result, block.columns, (block.magnitudes.T if absolute else block.transpose) @ z[block.rows]
-            )
+            own = z[block.rows]
+            np.add.at(result, block.columns, own @ block.magnitudes if absolute else block.transpose @ own)
         return result
 
     def times(self, x: Array, absolute: bool = False) -> Array:

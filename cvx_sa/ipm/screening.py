@@ -13,9 +13,9 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Hinges, Program, Solution, Status
-from cvx_sa.ipm.scaling import reciprocal, squares, typical
+from cvx_sa.ipm.scaling import reciprocal, typical
 
-ROUGH_ROWS, FINE_ROWS = 10, 3  # for each unknown
+ROUGH_ROWS, FINE_ROWS = 8, 3  # for each unknown
 ROUGH_TOL = 0.1
 LEAST_WORK = 2e6  # multiplications in a Gram matrix; below this the iterations' overhead rules
 ROUGH_WORK = 2e7  # the same, for a rough solve to pay
@@ -95,8 +95,8 @@ class _Block:
             self.kept = np.abs(hinges.offset) <= 1e-6 * typical(hinges.offset)
             # Rows lie on their kink only where an earlier step has left them, so this one is a correction.
             self.is_near_its_end = 10 * int(self.kept.sum()) >= len(hinges.columns)
-            lengths = np.einsum("ij,ij,j->i", matrix, matrix, reciprocal(squares(matrix, 0)))
-            self.units = reciprocal(np.sqrt(lengths))
+            squares = matrix**2
+            self.units = reciprocal(np.sqrt(squares @ reciprocal(np.ones(len(self.kept)) @ squares)))
 
     def around(self, x: Array, per_unknown: int, live: Array | bool = False) -> _Screen:
         r, live = self.hinges.residuals(x), self.kept | live

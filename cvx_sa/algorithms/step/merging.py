@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix, scale_rows
+from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.ipm import solver
 from cvx_sa.ipm.program import Hinges, Program, Solution, Status
+from cvx_sa.lazy import Lazy
 
 MANY_ROWS = 15_000
 MANY_ROWS_PER_UNKNOWN = 200
@@ -16,9 +17,8 @@ FIRST_GROUPS_PER_UNKNOWN = 8
 
 def merge_duplicates(matrix: Matrix, offset: Array) -> tuple[Array, Array]:
     """The first of each set of equal rows, and each row's set. Equal rows have equal random projections."""
-    largest = abs(matrix).max(axis=0)
-    largest = np.append(largest.toarray().ravel() if sp.issparse(matrix) else largest, np.abs(offset).max())
-    directions = np.random.default_rng(0).uniform(1, 2, (2, len(largest))) / np.where(largest > 0, largest, 1)
+    sizes = np.append(np.ones(len(offset)) @ abs(matrix), np.abs(offset).sum())
+    directions = np.random.default_rng(0).uniform(1, 2, (2, len(sizes))) / np.where(sizes > 0, sizes, 1)
     real, imaginary = (matrix @ direction[:-1] + offset * direction[-1] for direction in directions)
     _, first, group = np.unique(real + 1j * imaginary, return_index=True, return_inverse=True)
     return first, group
@@ -80,7 +80,8 @@ def _averaging(hinges: Hinges, group: Array) -> sp.csr_array:
 
 def _merged(hinges: Hinges, averaging: sp.csr_array) -> Hinges:
     weight = (averaging > 0) @ hinges.weight
-    return replace(hinges, matrix=averaging @ hinges.matrix, offset=averaging @ hinges.offset, weight=weight)
+    matrix = dense(hinges.matrix) if isinstance(hinges.matrix, Lazy) else hinges.matrix
+    return replace(hinges, matrix=averaging @ matrix, offset=averaging @ hinges.offset, weight=weight)
 
 
 def _is_tight(

@@ -11,6 +11,7 @@ from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import Curvature, KinkedLoss, SmoothLoss
 from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.model import Term
+from cvx_sa.paired import Paired, paired
 
 RARE = 0.005  # a share of the metric
 ON_KINK = 1e-7  # of the typical score
@@ -45,21 +46,20 @@ class Draw:
         self._moves = None if request.sketch is None else chunk.moves(request.sketch)
         self._rng = np.random.default_rng([*request.seed, start])
 
-    def curvature(self) -> Array:
+    def curvature(self) -> Array | Paired:
         """The Hessian, unbiased, from rows drawn in proportion to their share of it."""
         request, chunk, (weight, curvature) = self.request, self.chunk, self._bends
         if isinstance(self._loss, SmoothLoss) and isinstance(self._loss, KinkedLoss) and not request.plain:
             weight = np.where(self._surely_live, 0.0, weight)
-        precision = np.float32 if request.single else np.float64
         if request.curvature_rows >= self.total:
-            return chunk.gram(curvature, weight, precision)
+            return self._gram(chunk, curvature, weight)
         # The rate gives each chunk its part of the sample. With a sketch, whose shares add up to the number
         # of unknowns if it is right, a chunk that holds more than its part gets more.
         least_rate = 0.0 if self._moves is None else 1 / len(request.theta)
         rate = request.curvature_rows * max(least_rate, 1 / (self.total * self._shares.mean() or 1.0))
         drawn = np.flatnonzero(self._rng.random(chunk.count, np.float32) < rate * self._shares)
         weight = np.broadcast_to(weight, chunk.count)[drawn] / np.minimum(rate * self._shares[drawn], 1.0)
-        return chunk.take(drawn).gram(curvature.take(drawn), weight, precision)
+        return self._gram(chunk.take(drawn), curvature.take(drawn), weight)
 
     def curved_rows(self) -> int:
         weight, curvature = self._bends
@@ -83,6 +83,10 @@ class Draw:
         )
         found = found.trimmed()
         return found.below(np.inf) if found.threshold == np.inf else found
+
+    def _gram(self, chunk: Chunk, curvature: Array | Curvature, weight: Array) -> Array | Paired:
+        compact = paired(chunk, curvature, weight) if isinstance(curvature, Curvature) else None
+        return compact or chunk.gram(curvature, weight, np.float32 if self.request.single else np.float64)
 
     @cached_property
     def _bends(self) -> tuple[Array, Array | Curvature]:

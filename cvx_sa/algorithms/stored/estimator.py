@@ -15,6 +15,7 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.density import density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary, fold
+from cvx_sa.algorithms.stored.gathering import gather
 from cvx_sa.algorithms.stored.sampling import request_for, wants_whole_hessian
 from cvx_sa.algorithms.stored.stages import Stage, all_rows, spaced, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
@@ -85,6 +86,7 @@ class Estimator:
             tracker.learn(centre.requests[k], centre.summaries[k], self.rows(tracker).count)
             if before is not None and centre.summaries[k].hessian is None:
                 tracker.correct(before.tangent(k), centre.tangent(k))
+            centre.summaries[k] = replace(centre.summaries[k], hessian=None)  # the tracker has it now
             if tracker.approaching and (band := centre.summaries[k].live) is not None:
                 self._visit_some(len(band.indices))
                 spread = float(np.sqrt(centre.summaries[k].spread / tracker.all_rows))
@@ -163,9 +165,8 @@ class Estimator:
     def live_rows(self, centre: Centre, k: int) -> LiveRows | None:
         tracker, summary = self.trackers[k], centre.summaries[k]
         if summary.live is not None and k not in centre.live:
-            centre.live[k] = tracker.gather(
-                self.rows(tracker), centre.requests[k], summary, self.factor(tracker)
-            )
+            rows, request = self.rows(tracker), centre.requests[k]
+            centre.live[k] = gather(tracker, rows, request, summary.live, self.factor(tracker))
             self._visit_some(0 if centre.live[k].complete else len(centre.live[k].indices))
         return centre.live.get(k)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from cvx_sa.algorithms.stored.draw import Draw, Request
 from cvx_sa.algorithms.stored.live import Candidates
-from cvx_sa.arrays import Array
+from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, SmoothLoss
 from cvx_sa.losses.extension import score_range
@@ -19,7 +19,7 @@ from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows, Sums
 from cvx_sa.rows.threads import Workers
 
-SCORE_COPIES = 8
+SCORE_COPIES = 18
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,8 @@ def fold(rows: Rows, requests: Sequence[Request], workers: Workers) -> Sums:
     """Answers all the requests in one read of the rows."""
     portable = [replace(request, term=request.term.detached) for request in requests]
     scratch = max(_scratch(request, rows.count) for request in requests)
-    return rows.reduce(partial(_fold_batch, portable, rows.count), workers, scratch)
+    sums = rows.reduce(partial(_fold_batch, portable, rows.count), workers, scratch)
+    return Sums(each if each.hessian is None else replace(each, hessian=dense(each.hessian)) for each in sums)
 
 
 def _scratch(request: Request, total_rows: int) -> float:
@@ -96,38 +97,38 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
     if isinstance(loss, Square) and not draws and (summary := _fold_squares(request, chunk)):
         return summary
     z = chunk.scores(request.theta)
-    values, slopes = chunk.losses(z)
-    sizes = np.abs(z) + (np.abs(chunk.offset) + request.summand)
-    size = float(sizes.sum())
-    # A kinked loss can move at its full weight, whichever side a row is on now.
-    steepest = chunk.weight if isinstance(loss, KinkedLoss) else np.abs(slopes)
-    sensitivity = float(
-        np.vdot(np.broadcast_to(steepest, z.shape), sizes) if np.ndim(steepest) else steepest * size
-    )
-    typical = size / z.size
-    value = float(values.sum()) + 0 * size  # a NaN score must show even where the loss ignores it
-    least, greatest = score_range(loss, z)
-    found: dict[str, Any] = {"least": least, "greatest": greatest}
+    found = _sums(request, chunk, z)
+    found["least"], found["greatest"] = score_range(loss, z)
     if isinstance(loss, Nonpositive):
         found["excess"] = max(float(z.max()), 0.0)
     if request.step is not None and isinstance(loss, SmoothLoss):
         found["strain"] = float(loss.strain(z, chunk.moves(request.step[None])[0]).max())
     if draws:
-        draw = Draw(request, chunk, z, typical, start, total_rows)
+        draw = Draw(request, chunk, z, found["typical_score"], start, total_rows)
         found["unevenness"] = draw.unevenness()
         if request.curvature_rows:
             found |= {"hessian": draw.curvature(), "curved_rows": draw.curved_rows()}
         if request.live_rows:
             found["live"] = draw.candidates()
-    return Summary(
-        value,
-        chunk.adjoint(slopes),
-        float(np.abs(values).sum()),
-        sensitivity,
-        float(np.vdot(z, z)),
-        typical,
-        **found,
-    )
+    return Summary(**found)
+
+
+def _sums(request: Request, chunk: Chunk, z: Array) -> dict[str, Any]:
+    """The fields that every summary has."""
+    values, slopes = chunk.losses(z)
+    sizes = np.abs(z) + (np.abs(chunk.offset) + request.summand)
+    size = float(sizes.sum())
+    # A kinked loss can move at its full weight, whichever side a row is on now.
+    steepest = chunk.weight if isinstance(request.term.loss, KinkedLoss) else np.abs(slopes)
+    sensitivity = np.vdot(np.broadcast_to(steepest, z.shape), sizes) if np.ndim(steepest) else steepest * size
+    return {
+        "value": float(values.sum()) + 0 * size,  # a NaN score must show even where the loss ignores it
+        "gradient": chunk.adjoint(slopes),
+        "magnitude": float(np.abs(values).sum()),
+        "sensitivity": float(sensitivity),
+        "spread": float(np.vdot(z, z)),
+        "typical_score": size / z.size,
+    }
 
 
 def _fold_squares(request: Request, chunk: Chunk) -> Summary | None:

@@ -7,13 +7,10 @@ from typing import cast
 import numpy as np
 
 from cvx_sa.algorithms.leverage import is_well_conditioned
-from cvx_sa.algorithms.step.remainders import LiveRows
 from cvx_sa.algorithms.stored.density import Density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary
-from cvx_sa.algorithms.stored.live import TIE
 from cvx_sa.arrays import Array
-from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
 from cvx_sa.losses.extension import extended, needs_extension
 from cvx_sa.losses.huber import Huber, SharpHuber
@@ -23,7 +20,7 @@ from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
 
-LIVE_ROWS = 800
+LIVE_ROWS = 1600
 LIVE_ROWS_PER_UNKNOWN = 14
 EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
 SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
@@ -169,32 +166,11 @@ class Tracker:
         expected, seen = step @ predicted, step @ change
         if 0 < 0.25 * expected < seen < 4 * expected:
             pair = np.array([change, predicted])
-            self.metric = self.metric + pair.T / [seen, -expected] @ pair
+            update = pair.T / [seen, -expected] @ pair
+            self.metric = np.add(self.metric, update, out=update)
 
     def pin(self, rows: Array) -> None:
         self.pinned = np.union1d(self.pinned, rows)
 
     def try_harder(self, more_rows: bool = True) -> None:
         self.effort, self.even = self.effort * (2 if more_rows else 1), False
-
-    def gather(self, rows: Rows, request: Request, summary: Summary, factor: float) -> LiveRows:
-        """The live rows. `factor` scales a sample's weights up to all rows."""
-        term, chosen = self.term, summary.live
-        assert isinstance(term.loss, KinkedLoss) and chosen is not None
-        indices = np.union1d(chosen.indices, self.pinned) if self.constraint else chosen.indices
-        chunk = Chunk(term, rows.take(indices))
-        chances = np.ones(len(indices))
-        if request.steepness < np.inf:
-            distances = np.where(chosen.keys <= TIE, TIE, term.loss.distance(chosen.scores) / chosen.reaches)
-            chances = np.minimum(1.0, chosen.threshold / distances) ** request.steepness
-        return LiveRows(
-            term.loss,
-            indices,
-            term.columns,
-            [term.pull_back(jacobian.T).T for jacobian in chunk.jacobians()],
-            chunk.scores(request.theta) if self.constraint else chosen.scores,
-            factor * chunk.weight / chances,
-            chances,
-            chosen.threshold == np.inf,
-            chosen.is_crowded,
-        )

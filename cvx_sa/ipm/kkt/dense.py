@@ -2,6 +2,7 @@
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.linalg import blas
 
 from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.ipm.form import Form
@@ -16,12 +17,16 @@ def gram(matrix: Matrix, weights: Array) -> Array:
     """matrixᵀ diag(weights) matrix."""
     if sp.issparse(matrix):
         return dense(matrix.T @ scale_rows(matrix, weights))
-    rows, columns = matrix.shape
-    roots, chunk = np.sqrt(weights), max(CHUNK_ENTRIES // max(columns, 1), 4 * columns)
-    result = np.zeros((columns, columns))
-    for start in range(0, rows, chunk):
+    (rows, columns), roots = matrix.shape, np.sqrt(weights)
+    lower, chunk = np.zeros((columns, columns), order="F"), max(CHUNK_ENTRIES // max(columns, 1), 256)
+    for start in range(0, rows * bool(columns), chunk):
         scaled = matrix[start : start + chunk] * roots[start : start + chunk, None]
-        result += scaled.T @ scaled
+        by_column = scaled.flags.f_contiguous  # either order reaches BLAS without a copy
+        blas.dsyrk(
+            1.0, scaled if by_column else scaled.T, 1.0, lower, by_column, lower=True, overwrite_c=True
+        )
+    result = lower + lower.T
+    result.flat[:: columns + 1] /= 2
     return result
 
 

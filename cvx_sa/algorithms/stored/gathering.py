@@ -1,0 +1,68 @@
+"""Reads the rows that a pass has chosen to be live."""
+
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.algorithms.step.remainders import LiveRows
+from cvx_sa.algorithms.stored.draw import Request
+from cvx_sa.algorithms.stored.live import TIE, Candidates
+from cvx_sa.algorithms.stored.tracker import Tracker
+from cvx_sa.arrays import Array, Matrix
+from cvx_sa.chunk import Chunk
+from cvx_sa.lazy import LARGE_ENTRIES, Lazy
+from cvx_sa.losses.base import KinkedLoss
+from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
+from cvx_sa.model import Term
+from cvx_sa.rows.columns import Batch
+from cvx_sa.rows.stored import Rows, Sums
+from cvx_sa.rows.threads import Workers
+
+LEAST_LAZY_WIDTH = 100  # narrower rows are solved all together, so they are held anyway
+
+
+def gather(tracker: Tracker, rows: Rows, request: Request, chosen: Candidates, factor: float) -> LiveRows:
+    """`factor` scales a sample's weights up to all rows."""
+    term = tracker.term
+    assert isinstance(term.loss, KinkedLoss)
+    indices = np.union1d(chosen.indices, tracker.pinned) if tracker.constraint else chosen.indices
+    live = rows.sample(indices)
+    weights, scores = live.reduce(partial(_weights_and_scores, term, request.theta), Workers())
+    chances = np.ones(len(indices))
+    if request.steepness < np.inf:
+        distances = np.where(chosen.keys <= TIE, TIE, term.loss.distance(chosen.scores) / chosen.reaches)
+        chances = np.minimum(1.0, chosen.threshold / distances) ** request.steepness
+    return LiveRows(
+        term.loss,
+        indices,
+        term.columns,
+        [Lazy(partial(_jacobian, term, live), (live.count, len(term.columns)))]
+        if _is_large(term, live)
+        else _jacobians(term, live.slice(0, live.count)),
+        np.concatenate(scores) if tracker.constraint else chosen.scores,
+        factor * np.concatenate(weights) / chances,
+        chances,
+        chosen.threshold == np.inf,
+        chosen.is_crowded,
+    )
+
+
+def _is_large(term: Term, live: Rows) -> bool:
+    width = len(term.columns)
+    is_dense = not any(map(sp.issparse, live.arrays.values()))
+    is_screened = isinstance(term.loss, Hinge | Nonpositive) and width > LEAST_LAZY_WIDTH
+    return is_dense and is_screened and live.count * width > LARGE_ENTRIES
+
+
+def _weights_and_scores(term: Term, theta: Array, batch: Batch, start: int) -> Sums:
+    chunk = Chunk(term, batch)
+    return Sums(([np.broadcast_to(chunk.weight, chunk.count)], [chunk.scores(theta)]))
+
+
+def _jacobians(term: Term, batch: Batch) -> list[Matrix]:
+    return [term.pull_back(jacobian.T).T for jacobian in Chunk(term, batch).jacobians()]
+
+
+def _jacobian(term: Term, live: Rows, places: Array) -> Array:
+    return _jacobians(term, live.take(places))[0]

@@ -1,0 +1,63 @@
+"""The Hessian Σ_i C_i ⊗ d_i d_iᵀ of a loss whose scores all read the same data d, as a multinomial's do.
+
+Both factors are symmetric, so a quarter of its entries are distinct: one for each pair of scores and pair of
+columns. Those alone are summed, which halves the work too.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cvx_sa.arrays import Array
+from cvx_sa.chunk import Chunk
+from cvx_sa.losses.base import Curvature
+
+LEAST_SCORES = 4
+BLOCK_ROWS = 400
+
+
+@dataclass(frozen=True)
+class Paired:
+    sums: Array  # [s, a, pair of scores], for the columns a and a + s, counted round the end
+    places: Array  # [score, column], in θ
+
+    def __add__(self, other: "Paired") -> "Paired":
+        return replace(self, sums=self.sums + other.sums)
+
+    def __array__(self, *_: Any, **__: Any) -> Array:
+        (scores, width), order = self.places.shape, np.argsort(self.places, axis=None)
+        pairs = np.zeros((scores, scores), int)
+        pairs[np.triu_indices(scores)] = np.arange(self.sums.shape[2])
+        a, b = np.minimum.outer(*[np.arange(width)] * 2), np.maximum.outer(*[np.arange(width)] * 2)
+        is_near = b - a <= width // 2
+        shifts, firsts = np.where(is_near, b - a, width + a - b), np.where(is_near, a, b)
+        hessian = np.empty((len(order), len(order)))
+        for rows, own in zip(self.places, np.maximum(pairs, pairs.T), strict=True):
+            block = self.sums[:, :, own][shifts, firsts]
+            hessian[rows] = block.transpose(0, 2, 1).reshape(width, -1)[:, order]
+        return hessian
+
+
+def paired(chunk: Chunk, curvature: Curvature, weight: Array | float) -> Paired | None:
+    """The chunk's Gram matrix. None unless its data is shared, and by enough scores for this to pay."""
+    scores = chunk.term.scores
+    if scores < LEAST_SCORES or (data := chunk.shared_data()) is None:
+        return None
+    width, (first, second), weight = (
+        data.shape[1],
+        np.triu_indices(scores),
+        np.broadcast_to(weight, len(data)),
+    )
+    sums = np.zeros((width // 2 + 1, width, len(first)))
+    for rows in (slice(start, start + BLOCK_ROWS) for start in range(0, len(data), BLOCK_ROWS)):
+        vector = curvature.vector[:, rows]
+        bends = (curvature.sign * weight[rows] * vector)[first] * vector[second]
+        if curvature.diagonal is not None:
+            bends[first == second] += weight[rows] * curvature.diagonal[:, rows]
+        columns = data[rows].T[np.arange(width + width // 2) % width]
+        for shift, total in enumerate(sums):
+            total += np.dot(columns[:width] * columns[shift : shift + width], bends.T)
+    ends = scores * np.cumsum([part.width for part in chunk.term.parts])
+    by_part = np.split(np.arange(ends[-1]), ends[:-1])
+    return Paired(sums, np.hstack([places.reshape(scores, -1) for places in by_part]))

@@ -1,0 +1,100 @@
+"""Matrices that are never held whole give what the whole ones do."""
+
+import pickle
+
+import cvxpy as cp
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import cvx_sa
+from benchmarks.families import make
+from cvx_sa.algorithms.step import merging
+from cvx_sa.algorithms.stored import gathering, tracker
+from cvx_sa.chunk import Chunk
+from cvx_sa.ipm import form, pivoting, screening
+from cvx_sa.lazy import Lazy
+from cvx_sa.losses.log_sum_exp import LogSumExp
+from cvx_sa.losses.norm import Norm
+from cvx_sa.model import Part, Term
+from cvx_sa.paired import paired
+from cvx_sa.rows.access import is_in_memory
+from cvx_sa.rows.columns import Field
+from cvx_sa.rows.stored import Rows
+
+
+@pytest.mark.parametrize("width", [1, 4, 7])
+@pytest.mark.parametrize("loss", [LogSumExp(), Norm()], ids=repr)
+def test_a_paired_hessian_agrees_with_finite_differences(loss, width):
+    rng, scores = np.random.default_rng(width), tuple(range(5))
+    batch = {0: rng.normal(size=(900, width)), 1: rng.random(900)}
+    parts = Part(None, 1, -2.0, scores), Part(Field(0), width, Field(1), scores)
+    size = 5 * (width + 1)
+    term = Term(
+        loss, Rows(batch), parts, sp.eye_array(size, format="csr"), np.zeros(size), 0.0, Field(1), scores=5
+    )
+    chunk, theta = Chunk(term, batch), rng.normal(size=size)
+
+    def gradient(theta):
+        return chunk.adjoint(chunk.losses(chunk.scores(theta))[1])
+
+    differences = np.array([gradient(theta + step) - gradient(theta - step) for step in 1e-6 * np.eye(size)])
+    half = paired(chunk, loss.curvature(chunk.scores(theta)), chunk.weight / 2)
+    assert np.asarray(half + half) == pytest.approx(differences / 2e-6, abs=1e-5)
+
+
+def test_a_lazy_matrix_acts_as_its_array():
+    rng = np.random.default_rng(0)
+    A, x, y = rng.normal(size=(3000, 50)), rng.normal(size=50), rng.normal(size=3000)
+    lazy, some = Lazy(A.__getitem__, A.shape), y > 0
+    assert np.array_equal(abs(lazy * y[:, None])[some] ** 2, (A * y[:, None])[some] ** 2)
+    assert lazy @ x == pytest.approx(A @ x) and y @ lazy == pytest.approx(y @ A)
+    assert (lazy[y > 9] @ x).shape == (0,)
+
+
+@pytest.fixture
+def lazy_rows(monkeypatch):
+    """Small models then take the route of large ones."""
+    made = []
+    monkeypatch.setattr(gathering, "Lazy", lambda *fields: made.append(fields) or Lazy(*fields))
+    for module, name in [
+        *((gathering, "LEAST_LAZY_WIDTH"), (gathering, "LARGE_ENTRIES"), (form, "LARGE_ENTRIES")),
+        *((screening, "LEAST_WORK"), (screening, "ROUGH_WORK")),
+    ]:
+        monkeypatch.setattr(module, name, 0)
+    monkeypatch.setattr(pivoting, "MOST_UNKNOWNS", (0, 0))
+    monkeypatch.setattr(tracker, "LIVE_ROWS", 300)
+    yield
+    assert made
+
+
+@pytest.mark.parametrize("name", ["svm", "quantile", "cvar", "cvar-qp"])
+@pytest.mark.parametrize("fortran", [False, True])
+def test_lazy_live_rows_give_clarabels_answer(name, fortran, lazy_rows):
+    problem, _ = make(name, rows=2000, features=8, fortran=fortran).problem()
+    assert problem.solve(solver=cvx_sa.SA_IPM) == pytest.approx(problem.solve(solver=cp.CLARABEL), rel=1e-7)
+
+
+def test_lazy_row_constraints_give_clarabels_duals(lazy_rows):
+    rng = np.random.default_rng(1)
+    X, w = rng.normal(size=(3000, 6)), cp.Variable(6)
+    limit = X @ w <= 1 + rng.random(3000)
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(w - 3)), [limit])
+    ours, duals = problem.solve(solver=cvx_sa.SA_IPM), limit.dual_value
+    assert ours == pytest.approx(problem.solve(solver=cp.CLARABEL), rel=1e-7)
+    assert duals == pytest.approx(limit.dual_value, abs=1e-4)
+
+
+def test_lazy_ties_are_merged_and_grouped(lazy_rows, monkeypatch):
+    monkeypatch.setattr(merging, "MANY_ROWS", 0)
+    monkeypatch.setattr(merging, "MANY_ROWS_PER_UNKNOWN", 20)
+    rng = np.random.default_rng(2)
+    X, w = rng.integers(0, 4, (3000, 4)).astype(float), cp.Variable(4)
+    problem = cp.Problem(cp.Minimize(cp.mean(cp.abs(X @ w - X.sum(axis=1) - rng.integers(-1, 2, 3000)))))
+    assert problem.solve(solver=cvx_sa.SA_IPM) == pytest.approx(problem.solve(solver=cp.CLARABEL), rel=1e-7)
+
+
+def test_an_unpickled_array_is_in_memory_and_a_view_of_a_file_is_not(tmp_path):
+    np.save(tmp_path / "table.npy", X := np.ones((2000, 3)))
+    assert all(is_in_memory(pickle.loads(pickle.dumps(X, protocol))[5:]) for protocol in (4, 5))
+    assert not is_in_memory(np.asarray(np.load(tmp_path / "table.npy", mmap_mode="r"))[5:])
