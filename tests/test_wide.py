@@ -305,3 +305,27 @@ def test_a_stall_goes_to_the_narrow_method(always_wide, monkeypatch):
     monkeypatch.setattr("cvx_sa.algorithms.wide.loop.MOST_STEPS", 2)
     problem, _ = build("SVM", *sample())
     assert problem.solve(solver=SA_IPM) == pytest.approx(exact(problem), rel=1e-7)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_of_no_weight_end_inside_a_logarithms_domain(always_wide, seed):
+    X, y = sample(120, 25, seed=seed)
+    counts, rates = np.maximum(np.round(y), 0), 1 + X @ cp.Variable(25)
+    problem = cp.Problem(cp.Minimize(cp.sum(rates - cp.multiply(counts, cp.log(rates)))))
+    value = problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL
+    assert 0 < rates.value.min() < 1e-7
+    assert problem.objective.value == pytest.approx(value, rel=1e-8)
+    problem.solve(solver=cp.CLARABEL, tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10)
+    assert value == pytest.approx(problem.solution.opt_val, rel=2e-8)
+
+
+@pytest.mark.parametrize("power", [-1, -2])
+def test_a_negative_power_stays_on_its_side_of_the_pole(always_wide, power):
+    rng = np.random.default_rng(0)
+    X, costs = rng.standard_normal((40, 60)), rng.uniform(1, 1000, 40)
+    z = 1 + X @ cp.Variable(60)
+    problem = cp.Problem(cp.Minimize(costs @ z + cp.sum(cp.power(z, power))))
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL
+    np.testing.assert_allclose(z.value, (costs / -power) ** (1 / (power - 1)), rtol=1e-4)

@@ -106,6 +106,18 @@ def minimise(newton: Newton, point: Point, tol: float, budget: Budget) -> tuple[
     return best, now
 
 
+def within_rows(newton: Newton, found: Measured, tol: float, budget: Budget) -> Measured:
+    """A solution that meets the rows' constraints exactly, if there is one: they may be an atom's domain."""
+    objective = newton.objective
+    if not (found.error <= tol and found.violation > 0):
+        return found
+    scores = objective.scores(found.point.x)
+    if not sum(each.tighten(scores[k], tol) for k, each in objective.kinked):
+        return found
+    inside = minimise(newton, objective.reread(found.point), tol, budget)[0]
+    return inside if inside.error <= tol else found
+
+
 def better(first: Measured, second: Measured, tol: float) -> Measured:
     def rank(each: Measured) -> tuple[bool, float, float]:
         value = each.point.value + 1e-6 * each.gap  # where values tie in rounding, the gap decides

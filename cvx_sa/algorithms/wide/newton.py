@@ -6,6 +6,7 @@ import numpy as np
 
 from cvx_sa.algorithms.wide.hessian import Hessian, Preconditioners
 from cvx_sa.algorithms.wide.objective import Objective, Point
+from cvx_sa.algorithms.wide.sums import SmoothSum
 from cvx_sa.arrays import Array
 
 FIRST_DAMPING, LEAST_DAMPING = 1e-3, 1e-14  # of the metric
@@ -24,7 +25,8 @@ class Newton:
         self.objective, self.damping = objective, FIRST_DAMPING
         self._spend, self._kept = spend, kept
         self._length = 1.0  # of the last step
-        self._boldness = 0.0 if objective.kinked else BOLDNESS
+        self._is_smooth = all(isinstance(s, SmoothSum) and not s.loss.positive_domain for s in objective.sums)
+        self._boldness = BOLDNESS if self._is_smooth else 0.0
 
     def step(self, point: Point, residual: Array, forcing: float) -> Point:
         """Aims to multiply the residual by `forcing`."""
@@ -50,7 +52,7 @@ class Newton:
         end, first = objective.inside(end), float(slope @ move)
         l1 = float((np.where(above, 1, -1) * small.l1[working]) @ move)  # the penalty's part of the slope
         # A smooth model takes most steps whole, and one pass then checks the step and starts the next.
-        if self._length == 1 and not objective.kinked:
+        if self._length == 1 and self._is_smooth:
             found = objective.with_gradient(end)
             if _is_short(
                 point, found, first, objective.gradient(found)[working] @ move + l1, WHOLE_OVERSHOOT
@@ -88,15 +90,15 @@ class Newton:
         """
         objective, direction = self.objective, end - start.x
         bend = direction @ (objective.P @ direction)
-        best, length = start, 1.0
-        (short, falling), (long, rising) = (0.0, first), (1.0, np.inf)
+        best, length = start, objective.longest(start, moves)
+        (short, falling), (long, rising) = (0.0, first), (length, np.inf)
         for trial in range(TRIALS):
             x = end if length == 1 else objective.inside(start.x + length * direction)
             point = objective.along(start, x, moves, length)
             slope = own + length * bend + sum(reading.rate for reading in point.readings)
             if _is_short(start, point, first, slope, OVERSHOOT):
                 best, short, falling = point, length, slope
-                if length == 1 or slope >= first * UNDERSHOOT:
+                if trial == 0 or slope >= first * UNDERSHOOT:
                     break
             else:
                 long, rising = length, slope

@@ -132,6 +132,13 @@ class Objective:
         triples = zip(self.sums, self.scores(start.x), moves, strict=True)
         return self._point(x, [each.read(z, move, length) for each, z, move in triples])
 
+    def longest(self, start: Point, moves: list[Array]) -> float:
+        """The length up to 1 that keeps well inside the losses' domains."""
+        triples = zip(self.sums, self.scores(start.x), moves, strict=True)
+        return min(
+            (each.longest(z, move) for each, z, move in triples if isinstance(each, SmoothSum)), default=1.0
+        )
+
     def advance(self, start: Point, end: Point, moves: list[Array], length: float) -> None:
         """Turns the start's scores into the end's, and spoils the moves."""
         if end is start:

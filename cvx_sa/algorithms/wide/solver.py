@@ -11,7 +11,7 @@ from cvx_sa.algorithms.step.subproblem import nearest_feasible
 from cvx_sa.algorithms.stored.search import NO_MINIMISER
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.wide.hessian import Preconditioners
-from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minimise
+from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minimise, within_rows
 from cvx_sa.algorithms.wide.newton import Newton
 from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.algorithms.wide.sums import KinkedSum
@@ -56,9 +56,8 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
             Budget(monitor, rows),
         )
         kept = memory.preconditioners(objective)
-        found, last = minimise(
-            Newton(objective, budget.spend, kept), memory.start(objective, guess), tol, budget
-        )
+        newton = Newton(objective, budget.spend, kept)
+        found, last = minimise(newton, memory.start(objective, guess), tol, budget)
         fled = objective.has_fled(last.point)
         if len(model.small.h) and (fled or last.violation > max(tol, 1e-12)):
             step = nearest_feasible(model.small, objective.origin.x if fled else last.point.x, 1e-10)
@@ -73,6 +72,7 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
         ):
             ray = last.point.x / np.abs(last.point.x).max()
             return _without_point(model, Status.UNBOUNDED, ray, _duals(objective, last), monitor.report)
+        found = within_rows(newton, found, tol, budget)
         status, message, gap = _status(objective, found, tol, budget.ended, kept)
         report = replace(monitor.report, gap=gap, message=message)
         terms = tuple(_term_result(objective, found.point, k) for k in range(len(model.terms)))

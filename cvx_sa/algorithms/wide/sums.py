@@ -13,6 +13,7 @@ from cvx_sa.chunk import Chunk
 from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
 
+TO_THE_EDGE = 0.9  # of the way to a domain's edge, in one step; a score that comes too near returns slowly
 STIFFEST = 1e6  # times the first stiffness; beyond it, rounding in the scores spoils the multipliers
 
 
@@ -45,6 +46,10 @@ class SmoothSum:
 
         total, size, rate = self.design.pool.sum(share, self.design.bands).tolist()
         return Reading(total, total, size, rate)
+
+    def longest(self, z: Array, move: Array) -> float:
+        """The part of a move that may be taken."""
+        return TO_THE_EDGE / np.max(-move / z, initial=TO_THE_EDGE) if self.loss.positive_domain else 1.0
 
     def gradient(self, z: Array) -> Array:
         return self.design.adjoint(
@@ -94,6 +99,8 @@ class SmoothSum:
 
     def _losses(self, z: Array, rows: slice) -> tuple[Array, Array]:
         values, slopes = self._chunk(rows).losses(self._shaped(z))
+        if self.loss.positive_domain:  # a whole power's formula is finite beyond its pole
+            values[z[0] < 0] = np.inf
         return values, np.atleast_2d(slopes)
 
     def _chunk(self, rows: slice) -> Chunk:
@@ -127,9 +134,11 @@ class KinkedSum:
     growth: float = 1.0
     last_motion: float = np.inf
     widest: float = 0.0
+    margin: float = 0.0  # by which the multipliers aim inside a constraint
+    least_violation: float = 0.0  # that any excess counts as
 
     def multipliers(self, z: Array) -> Array:
-        return np.clip(self.centre + self.growth * self.unit * z, self.low, self.high)
+        return np.clip(self.centre + self.growth * self.unit * (z + self.margin), self.low, self.high)
 
     def read(self, z: Array, move: Array | None = None, length: float = 0.0) -> Reading:
         z = z if move is None else z + length * move
@@ -139,7 +148,7 @@ class KinkedSum:
         slack = float(np.abs(values - bound).sum())
         tilted = self.tilt * z
         values += tilted
-        merit = float(np.sum(bound + tilted)) - self.motion(z) / 2
+        merit = float(np.sum(bound + tilted) + self.margin * u.sum()) - self.motion(z) / 2
         rate = 0.0 if move is None else float(np.vdot(u + self.tilt, move))
         return Reading(float(values.sum()), merit, float(np.abs(values).sum()), rate, slack, u)
 
@@ -172,6 +181,12 @@ class KinkedSum:
             self.growth = min(3 * self.growth, STIFFEST)
         self.last_motion = motion
 
+    def tighten(self, z: Array, tol: float) -> bool:
+        """From now on, the rows' constraints must hold exactly. Whether some do not."""
+        if self.is_constraint and self.shares_unit:
+            self.margin, self.least_violation = max(float(z.max()), 0.0), tol
+        return self.margin > 0
+
     def violation(self, sizes: Array, z: Array) -> tuple[float, float]:
         """The worst, relative to that constraint's own terms, and the price of tightening all by as much."""
         excess = np.where(self.low < 0, np.abs(z), z)
@@ -183,7 +198,7 @@ class KinkedSum:
         scales = bounds + terms
         worst = float(np.max(excess[excess > 0] / scales[excess > 0]))
         tightening = excess.max() if self.shares_unit else worst * scales
-        return worst, 2 * float(np.sum(np.abs(self.multipliers(z)) * tightening))
+        return max(worst, self.least_violation), 2 * float(np.sum(np.abs(self.multipliers(z)) * tightening))
 
 
 Sum = SmoothSum | KinkedSum
