@@ -190,6 +190,8 @@ class Form:
                 self.joins.append((row, span, hinges.weight * self.factors[row] / self.factors[rows]))
         weights /= self.factors[self.soft_rows]
         self.cost = typical(slopes * length + curvature * length**2) or typical(weights) or 1.0
+        if self.units is not None:
+            self.cost = max(self.cost, (slopes + curvature).max())
         self.P = rescale(P, self.columns / self.cost, self.columns) if curvature.any() else None
         self.q = np.concatenate([(program.q - program.l1) * self.columns, weights]) / self.cost
         self.constant = (program.constant + program.l1[self.kinked] @ program.kink[self.kinked]) / self.cost

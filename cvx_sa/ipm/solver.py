@@ -8,6 +8,7 @@ import scipy.sparse as sp
 from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.active_set import places_of, solve_on_face
 from cvx_sa.ipm.auxiliary import constraints_only, rays_only
+from cvx_sa.ipm.doubts import unless_doubtful
 from cvx_sa.ipm.far import FAR, follow_far
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import require_memory
@@ -39,7 +40,8 @@ def solve(
     """
     tol = max(tol, 1e-15)
     with np.errstate(all="ignore"):
-        if _has_faces(program) and (solution := _guess(program, tol, gap, warm)):
+        guess = _guess(program, tol, gap, warm) if _has_faces(program) else None
+        if solution := unless_doubtful(program, guess, tol):
             return solution
         if watch is None and (solution := solve_by_pivots(program, tol, gap)):
             return solution
@@ -133,10 +135,7 @@ def _follow(
         second = attempt(program, units=np.maximum(np.abs(found.x) / bend, path.form.columns))
         if second[1].status in (Status.OPTIMAL, Status.INACCURATE):
             return second
-    # A step is already in the units of its origin, unless that is a first guess which must be made feasible.
-    if program.origin is None or (found.status is Status.INFEASIBLE and gap is None and not program.hinges):
-        return follow_far((path, found), attempt)
-    return path, found
+    return follow_far((path, found), attempt)
 
 
 def _bend(program: Program, ray: Array) -> float:
@@ -159,6 +158,7 @@ def _from_interior(
     if found.status is not Status.LIMIT and _has_faces(program):
         z = restore(replace(found.duals, z=path.binding_multipliers())).z
         polished = solve_on_face(program, tol, gap, places, x, z, POLISHING_ROUNDS)
+        polished = unless_doubtful(program, polished, tol)
         if polished and (polished.status is Status.OPTIMAL or found.status is not Status.OPTIMAL):
             return replace(polished, iterations=found.iterations), False
     diverged = found.status is not Status.OPTIMAL and path.point.kappa > path.point.tau
