@@ -14,7 +14,7 @@ from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import Curvature
 
 LEAST_SCORES = 4
-BLOCK_ROWS = 400
+BLOCK_ENTRIES = 40_000
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ def paired(chunk: Chunk, curvature: Curvature, weight: Array | float) -> Paired 
         np.broadcast_to(weight, len(data)),
     )
     sums = np.zeros((width // 2 + 1, width, len(first)))
-    for rows in (slice(start, start + BLOCK_ROWS) for start in range(0, len(data), BLOCK_ROWS)):
+    size = max(BLOCK_ENTRIES // (width + len(first)), 256)
+    for rows in (slice(start, start + size) for start in range(0, len(data), size)):
         vector = curvature.vector[:, rows]
         bends = (curvature.sign * weight[rows] * vector)[first] * vector[second]
         if curvature.diagonal is not None:
