@@ -59,7 +59,7 @@ class Caution:
         self._backtracked = length < 1
         if length < 1:
             self._live_steps = 0
-        if length < 0.1:
+        if length < (1 if self.damping else 0.1):
             self.damp(least=0.1)
         elif length == 1:
             # Only an undamped step can end the solve, so damping lingers only while there is far to go.
