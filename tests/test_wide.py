@@ -329,3 +329,27 @@ def test_a_negative_power_stays_on_its_side_of_the_pole(always_wide, power):
     problem.solve(solver=SA_IPM)
     assert problem.status == cp.OPTIMAL
     np.testing.assert_allclose(z.value, (costs / -power) ** (1 / (power - 1)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["lasso", "bounded Huber", "L1 median"])
+def test_raw_times_beside_an_intercept_hide_no_gain(always_wide, monkeypatch, name):
+    X, y = sample(120, 10)
+    X[:, 3] = np.round(3 * y)
+    optimum = exact(build(name, X, y)[0])
+    X[:, 3] += 1.7e9
+    problem, _ = build(name, X, y)
+    with pytest.warns(UserWarning, match="budget"):
+        assert problem.solve(solver=SA_IPM, max_passes=40) - optimum <= problem.solver_stats.extra_stats.gap
+    with pytest.raises(cp.SolverError, match="mean is about .* times its spread"):
+        problem.solve(solver=SA_IPM)
+
+
+def test_a_slight_penalty_on_columns_that_nearly_cancel_hides_no_gain(always_wide):
+    X, y = sample()
+    extra = np.random.default_rng(1).normal(size=300)
+    y, twins, w = y + 0.1 * extra, np.column_stack([X, X[:, 0] + 1e-8 * extra]), cp.Variable(41)
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(twins @ w - y) + 1e-16 * cp.sum_squares(w)))
+    stacked, padded = np.vstack([twins, 1e-8 * np.eye(41)]), np.r_[y, np.zeros(41)]
+    with pytest.warns(UserWarning, match="stopped making progress"):
+        value = problem.solve(solver=SA_IPM)
+    assert value - np.linalg.lstsq(stacked, padded)[1][0] <= problem.solver_stats.extra_stats.gap

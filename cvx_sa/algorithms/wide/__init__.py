@@ -52,7 +52,7 @@ def solve_wide(model: Model, options: Options, previous: Result | None = None) -
             f"A sum over rows has {_width(model):,} coefficients, too many for a dense matrix, and the"
             f" method for wide data cannot take the model, since {obstacle}."
         ) from None
-    if not (fits and (result.status == Status.FAILED or result.report.message == STALLED)):
+    if not (fits and (result.status == Status.FAILED or result.report.message.startswith(STALLED))):
         return result
     return _second_try(model, options, result)
 

@@ -81,6 +81,10 @@ def measure(objective: Objective, point: Point) -> Measured:
     residual = objective.residual(point.x, gradient)
     violation, repair = objective.violation(point)
     descent, slack = objective.descent_left(point, residual), sum(each.slack for each in point.readings)
+    if not np.isfinite(point.value + descent + slack + repair):
+        return Measured(
+            point, gradient, residual, np.inf, 0.0, violation if np.isfinite(point.value) else np.inf, 1.0
+        )
     return Measured(point, gradient, residual, descent, slack + repair, violation, objective.scale(point))
 
 

@@ -58,6 +58,7 @@ class Newton:
                 point, found, first, objective.gradient(found)[working] @ move + l1, WHOLE_OVERSHOOT
             ):
                 return self._taken(found, 1.0)
+            point = objective.at(point.x)
         self._boldness = 0.0
         moves = [design.times(move) for design in designs]
         own = float((objective.P @ point.x + small.q)[working] @ move) + l1
@@ -70,8 +71,7 @@ class Newton:
 
     def _working_set(self, x: Array, residual: Array) -> Array:
         """The unknowns that are off their kinks and bounds, and the most eager of the others."""
-        small = self.objective.small
-        chosen = (small.lower < x) & (x < small.upper) & ((x != small.kink) | (small.l1 == 0))
+        chosen = self.objective.is_free(x)
         eager = np.flatnonzero(~chosen & (residual != 0))
         rows = sum(each.offset.size for each in self.objective.sums)
         room = max(int(chosen.sum()), rows // 20, 10)
@@ -111,6 +111,8 @@ class Newton:
 
 def _is_short(start: Point, end: Point, first: float, last: float, overshoot: float) -> bool:
     """Whether a step with these slopes at its ends goes little beyond the least on its line."""
+    if last <= 0:  # by convexity it falls, whatever rounding makes of the values
+        return bool(np.isfinite(end.merit))
     return bool(last <= -first * overshoot and end.merit <= start.merit + ROUNDING * start.size)
 
 

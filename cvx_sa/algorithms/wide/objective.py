@@ -21,6 +21,7 @@ from cvx_sa.rows.tables import require_finite
 from cvx_sa.rows.threads import Workers
 
 FLOOR = 1e-6
+SAFETY = 10
 
 Tables = dict[tuple[Any, Column | None], Table]
 
@@ -60,6 +61,7 @@ class Objective:
         self.tables = {key: table for key, table in tables.items() if key in wanted}
         self.layouts = {term: layouts.get(term) or self._layout(term) for term in model.terms}
         self.sums = [_sum(self.layouts[term], pool) for term in model.terms]
+        self.off_centre = max(table.off_centre for table in self.tables.values())
         self._norms = [self.layouts[term].norms for term in model.terms]
         if len(model.small.h):
             self.sums.append(_constraints(model.small, pool))
@@ -178,6 +180,11 @@ class Objective:
         pulls = (each.gradient(z) for each, z in zip(self.sums, self.scores(point.x), strict=True))
         return sum(pulls) + self.P @ point.x + self.small.q
 
+    def is_free(self, x: Array) -> Array:
+        """Whether each unknown is off its kink and its bounds."""
+        small = self.small
+        return (small.lower < x) & (x < small.upper) & ((x != small.kink) | (small.l1 == 0))
+
     def slopes(self, x: Array, gradient: Array, own: Array | slice = slice(None)) -> tuple[Array, Array]:
         """These unknowns' derivatives from the left and from the right, bounds aside."""
         x, gradient, l1, kink = x[own], gradient[own], self.small.l1[own], self.small.kink[own]
@@ -209,17 +216,21 @@ class Objective:
         """A bound on how far the merit can fall within reach.
 
         Convexity bounds it by |residual|·radius, and a ridge on an unknown by residual² / (2·ridge).
+        A column far off centre all but cancels with an intercept, which can put the minimiser out of reach.
         """
         squares, ridge = residual**2, self.ridge
         scaled = squares / self.metric
         radius = np.sqrt(self.reach(point) + scaled.sum())  # x and the objective may both be zero
-        bound = np.sqrt(scaled.sum()) * radius
-        if self.P.nnz and self.P.nnz == np.count_nonzero(ridge):
-            held = ridge > 0
-            bound = min(
-                bound, np.sum(squares[held] / ridge[held]) / 2 + np.sqrt(scaled[~held].sum()) * radius
-            )
-        return float(bound)
+
+        def in_ball(square: float) -> float:
+            return float(np.sqrt(square) * radius + square * (SAFETY * self.off_centre) ** 2)
+
+        if not (self.P.nnz and self.P.nnz == np.count_nonzero(ridge)):
+            return in_ball(scaled.sum())
+        held = ridge > 0
+        return min(
+            in_ball(scaled.sum()), np.sum(squares[held] / ridge[held]) / 2 + in_ball(scaled[~held].sum())
+        )
 
     def has_fled(self, point: Point) -> bool:
         """Whether x is so large that rounding in the scores would swamp the objective."""

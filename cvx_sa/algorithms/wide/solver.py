@@ -15,7 +15,7 @@ from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minim
 from cvx_sa.algorithms.wide.newton import Newton
 from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.algorithms.wide.sums import KinkedSum
-from cvx_sa.algorithms.wide.verdicts import Probe, is_ray
+from cvx_sa.algorithms.wide.verdicts import Probe, is_ray, loose_unknowns, weakly_held
 from cvx_sa.algorithms.wide.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Duals, Status
@@ -27,6 +27,7 @@ from cvx_sa.rows.threads import Workers, workers
 
 NEARLY = 1e-5  # an error below this is inaccurate, and one above it a failure
 STALLED = "The steps stopped making progress short of the tolerance."
+OFF_CENTRE = " A column's mean is about {:.0e} times its spread: subtract it from the column."
 
 
 class Quiet(Workers):
@@ -91,18 +92,20 @@ def _status(
         return Status.LIMIT, "A budget or the callback ended the solve.", found.gap
     if found.violation > NEARLY:
         return Status.FAILED, "No point met the constraints on the rows. They may be infeasible.", np.inf
-    probe = Probe(
-        objective, found.point, found.gradient, replace(kept, factor=None)
-    )  # its damping would hide things
+    point, loose = found.point, loose_unknowns(objective, found.point)
+    probe = Probe(objective, point, found.residual, loose, kept)
     if probe.is_separated():
         return Status.INACCURATE, NO_MINIMISER, found.gap
-    if found.error <= NEARLY and probe.fall() > max(found.gap, tol * found.scale):
-        return Status.INACCURATE, STALLED, np.inf
-    if found.error <= tol:
-        return Status.OPTIMAL, "", found.gap
-    if found.error <= NEARLY:
-        return Status.INACCURATE, STALLED, found.gap
-    return Status.FAILED, "The steps stopped making progress.", np.inf
+    advice = OFF_CENTRE.format(objective.off_centre) if objective.off_centre > 1e3 else ""
+    if found.error > NEARLY:
+        return Status.FAILED, STALLED + advice, np.inf
+    if not np.array_equal(weak := weakly_held(objective, point), loose):
+        probe = Probe(objective, point, found.residual, weak, kept)
+    if probe.fall() > max(found.gap, tol * found.scale):
+        return Status.INACCURATE, STALLED + advice, np.inf
+    if found.error > tol:
+        return Status.INACCURATE, STALLED + advice, found.gap
+    return Status.OPTIMAL, "", found.gap
 
 
 def _duals(objective: Objective, found: Measured) -> Duals:

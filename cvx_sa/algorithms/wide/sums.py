@@ -81,6 +81,8 @@ class SmoothSum:
         """A positive number for the loss near these scores. A secant stands in on a linear stretch."""
         if self.loss.asymptotic and not (self.loss.explosive or self.loss.positive_domain):
             return 0.25  # the most that a logistic loss has; its tails say nothing about the unknowns' units
+        if self.loss.positive_domain:  # a row near the edge would make the mean
+            return float(self.loss.curvature(np.median(z)))
         mean = self.curvature(z).weights.mean() / np.mean(self.weight)
         if mean > 0:
             return mean

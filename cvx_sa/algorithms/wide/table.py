@@ -10,13 +10,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.wide.correlations import MOST_COLUMNS, Correlations
-from cvx_sa.arrays import Array, Matrix, product
+from cvx_sa.arrays import Array, Matrix, dense, product
 from cvx_sa.rows.access import CsrReader
 from cvx_sa.rows.stored import Sums
 from cvx_sa.rows.threads import Workers
 
 BLOCK_ENTRIES = 2**19  # and half as many of a dense matrix, which are read twice
 SAMPLE_ROWS = 500, 2000  # the least and the most, for correlations
+FEW_SAMPLE_ROWS = 32
 # The share of its entries that a table may copy. Dense data must not need much more memory than it has.
 SPARSE_COLUMNS, SPARSE_ROWS, DENSE = 0.7, 0.3, 1 / 6
 LONG_RUN = 256  # rows; a block of fewer from a matrix in Fortran order is slow to read
@@ -61,6 +62,19 @@ class Table:
             return self.entries * (SPARSE_COLUMNS if self.by_column else SPARSE_ROWS)
         return self.entries * DENSE
 
+    @functools.cached_property
+    def off_centre(self) -> float:
+        """The most that a column's mean is of its spread, as in raw times. One of ten equal digits is constant."""
+        count, pool = self.shape[0], Workers()
+        full = np.flatnonzero(self._column_sizes == count)
+        if not len(full):
+            return 0.0
+        table = self._columns(full, pool) if self.is_sparse else self
+        sample = dense(table._sample(min(count, FEW_SAMPLE_ROWS), pool))
+        means, spreads = np.abs(sample.mean(axis=0)), sample.std(axis=0)
+        varies = spreads > 1e-10 * means
+        return float(np.max(means[varies] / spreads[varies], initial=0.0))
+
     def times(self, vectors: Array, put: Sink, pool: Workers, squared: bool) -> None:
         """X @ v for each row v of `vectors`. `squared` squares the entries of X."""
         if self.by_column:
@@ -95,7 +109,7 @@ class Table:
         if held and wanted >= held[1].entries / 2 and np.isin(columns, held[0], kind="table").all():
             return held
         self._held = held = None  # frees the last copy first
-        self._held = columns, (self._lines if self.by_column else self._places)(columns, pool)
+        self._held = columns, self._columns(columns, pool)
         return self._held
 
     def correlations(self, columns: Array, pool: Workers) -> tuple[Array, Correlations]:
@@ -104,7 +118,7 @@ class Table:
             kept, table = self.holding(columns, pool)
             count, self._correlations = self.shape[0], None
             size = min(count, int(np.clip(50 * count / len(kept), *SAMPLE_ROWS)))
-            sample = table.rows(np.arange(size) * count // size, pool).matrix()
+            sample = table._sample(size, pool)
             if len(kept) > MOST_COLUMNS:
                 kept, sample = columns, sample[:, np.searchsorted(kept, columns)]
             self._correlations = kept, Correlations(sample, pool)
@@ -118,6 +132,12 @@ class Table:
             sp.vstack(self.blocks, format="csr") if self.is_sparse else np.vstack(self.blocks, dtype=float)
         )
         return lines.T if self.by_column else lines
+
+    def _columns(self, columns: Array, pool: Workers) -> "Table":
+        return (self._lines if self.by_column else self._places)(columns, pool)
+
+    def _sample(self, size: int, pool: Workers) -> Matrix:
+        return self.rows(np.arange(size) * self.shape[0] // size, pool).matrix()
 
     def _along(self, vectors: Array, put: Sink, pool: Workers, squared: bool) -> None:
         """Each line's inner product with each vector."""

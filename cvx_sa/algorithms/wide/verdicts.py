@@ -1,5 +1,7 @@
 """Evidence that a wide model has no minimiser, or none nearby."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cvx_sa.algorithms.wide.hessian import Hessian, Preconditioners
@@ -8,22 +10,38 @@ from cvx_sa.algorithms.wide.sums import SmoothSum
 from cvx_sa.arrays import Array
 
 NOISE = 1e-9  # in a ray
+WEAK = 1e8  # times the objective's size: a squared distance in the metric
 FAR = 30  # Newton steps, each of which divides an exponential tail by e
 
 
-class Probe:
-    """An undamped Newton step in the unknowns that no penalty or bound keeps near."""
+def loose_unknowns(objective: Objective, point: Point) -> Array:
+    """Those that no penalty or bound keeps from going on for ever."""
+    small, x = objective.small, point.x
+    unbounded = np.isinf(np.where(x > 0, small.upper, small.lower)) & (small.lower < x) & (x < small.upper)
+    return np.flatnonzero(unbounded & (small.l1 == 0) & (objective.ridge == 0))
 
-    def __init__(self, objective: Objective, point: Point, gradient: Array, kept: Preconditioners):
-        self.objective, self.point, small, x = objective, point, objective.small, point.x
-        inside = (small.lower < x) & (x < small.upper)
-        unbounded = np.isinf(np.where(x > 0, small.upper, small.lower)) & inside
-        self.loose = loose = np.flatnonzero(unbounded & (small.l1 == 0) & (objective.ridge == 0))
+
+def weakly_held(objective: Objective, point: Point) -> Array:
+    """Those that are off their kinks and bounds, and that their penalties and bounds let go far."""
+    small, x, size = objective.small, point.x, point.size
+    room = np.maximum(small.upper - x, x - small.lower)
+    room = np.fmin(room, np.fmin(size / small.l1, np.sqrt(size / objective.ridge)))
+    return np.flatnonzero(objective.is_free(x) & (objective.metric * room**2 > WEAK * size))
+
+
+class Probe:
+    """An undamped Newton step in some unknowns."""
+
+    def __init__(
+        self, objective: Objective, point: Point, residual: Array, loose: Array, kept: Preconditioners
+    ):
+        self.objective, self.point, self.loose = objective, point, loose
         if len(loose):
             self.designs = [each.design.on_unknowns(loose) for each in objective.sums]
+            kept = replace(kept, factor=None)  # its damping would hide things
             hessian = Hessian(objective, point, loose, self.designs, 1e-15, lambda: True, kept)
-            target = 1e-6 * gradient[loose] ** 2 @ (1 / hessian.diagonal)
-            self.step = hessian.solve(-gradient[loose], np.ones(len(loose), dtype=bool), target)
+            target = 1e-6 * residual[loose] ** 2 @ (1 / hessian.diagonal)
+            self.step = hessian.solve(-residual[loose], np.ones(len(loose), dtype=bool), target)
 
     def fall(self) -> float:
         """What the step gains. Columns that nearly cancel can hide much behind a tiny gradient."""
