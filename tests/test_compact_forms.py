@@ -98,3 +98,11 @@ def test_an_unpickled_array_is_in_memory_and_a_view_of_a_file_is_not(tmp_path):
     np.save(tmp_path / "table.npy", X := np.ones((2000, 3)))
     assert all(is_in_memory(pickle.loads(pickle.dumps(X, protocol))[5:]) for protocol in (4, 5))
     assert not is_in_memory(np.asarray(np.load(tmp_path / "table.npy", mmap_mode="r"))[5:])
+
+
+def test_heavy_tails_after_a_rounded_pilot_leave_most_rows_folded(monkeypatch):
+    counts = []
+    monkeypatch.setattr(gathering, "_is_large", lambda term, live: counts.append(live.count))
+    problem, _ = make("svm", rows=16_000, features=tracker.SOFT_PILOT_WIDTH, heavy_tails=True).problem()
+    problem.solve(solver=cvx_sa.SA_IPM)
+    assert problem.status == cp.OPTIMAL and 0 < max(counts) < 8000

@@ -7,7 +7,7 @@ import numpy as np
 
 from cvx_sa.arrays import Array, dense
 from cvx_sa.ipm.active_set import MARGIN, UNPRICED
-from cvx_sa.ipm.program import Duals, Program, Solution, Status
+from cvx_sa.ipm.program import Duals, Hinges, Program, Solution, Status
 
 
 class Kinks:
@@ -15,23 +15,24 @@ class Kinks:
 
     def __init__(self, program: Program) -> None:
         p, zero, unit, G = program, program.cones.zero, np.eye(program.size), dense(program.G)
-        blocks: list[tuple[Array, Array, Array | float]] = [
-            (unit, -p.kink, 2 * p.l1),  # |r| = 2·max(r, 0) − r
-            (-unit, p.lower, np.inf),
-            (unit, -p.upper, np.inf),
-            (G, -p.h, np.inf),
-            (-G[:zero], p.h[:zero], np.inf),
+        every = np.arange(p.size)
+        blocks = [
+            Hinges(unit, every, -p.kink, 2 * p.l1),  # |r| = 2·max(r, 0) − r
+            Hinges(-unit, every, p.lower, None),
+            Hinges(unit, every, -p.upper, None),
+            Hinges(G, every, -p.h, None),
+            Hinges(-G[:zero], every, p.h[:zero], None),
+            *p.hinges,
         ]
-        for hinges in p.hinges:
-            matrix = np.zeros((len(hinges.offset), p.size))
-            matrix[:, hinges.columns] = dense(hinges.matrix)
-            blocks.append((matrix, hinges.offset, np.inf if hinges.weight is None else hinges.weight))
-        c = np.concatenate([offset for _, offset, _ in blocks])
-        w = np.concatenate([np.broadcast_to(weight, len(offset)) for _, offset, weight in blocks])
-        self._ends = np.cumsum([len(offset) for _, offset, _ in blocks])
-        self._kept = np.flatnonzero((w > 0) & (c > -np.inf))
-        self.A = np.asfortranarray(np.concatenate([matrix for matrix, _, _ in blocks])[self._kept])
-        self.c, self.w, self.P, self.q = c[self._kept], w[self._kept], dense(p.P), p.q - p.l1
+        c = np.concatenate([block.offset for block in blocks])
+        w = np.concatenate([np.full(len(b.offset), np.inf) if b.weight is None else b.weight for b in blocks])
+        self._ends, is_kept = np.cumsum([len(block.offset) for block in blocks]), (w > 0) & (c > -np.inf)
+        self._kept = np.flatnonzero(is_kept)
+        self.A, start = np.zeros((len(self._kept), p.size), order="F"), 0
+        for block, rows in zip(blocks, np.split(is_kept, self._ends[:-1]), strict=True):
+            matrix = dense(block.matrix) if rows.all() else dense(block.matrix)[rows]
+            self.A[start : (start := start + len(matrix)), block.columns] = matrix
+        self.c, self.w, self.P, self.q = c[is_kept], w[is_kept], dense(p.P), p.q - p.l1
         self.program, self.is_hard = p, self.w == np.inf
         self._costs = np.where(self.is_hard, 0, self.w)
         self.terms = np.abs(self.q) + self._costs @ np.abs(self.A)  # the size of what adds up to a gradient

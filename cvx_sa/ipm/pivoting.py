@@ -10,11 +10,12 @@ from scipy.linalg import lapack
 
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.kinks import Kinks
+from cvx_sa.ipm.kkt.dense import gram
 from cvx_sa.ipm.program import ROUNDING, Program, Solution
 from cvx_sa.ipm.scaling import reciprocal, typical
 
 ROUGH_TOL = 1e-6
-MOST_UNKNOWNS = (100, 24)  # and for a rough answer, which the interior method reaches in fewer iterations
+MOST_UNKNOWNS = (80, 24)  # and for a rough answer, which the interior method reaches in fewer iterations
 JITTER = 1e-10  # of a typical distance to a kink: it parts tied rows, among which the pivots could cycle
 FREE = -1
 
@@ -36,9 +37,8 @@ class Pivoting:
     def __init__(self, kinks: Kinks) -> None:
         self.kinks, A, n = kinks, kinks.A, len(kinks.q)
         units = reciprocal(kinks.terms)
-        lengths = np.sqrt(np.square(A) @ units**2)
-        rows = A * reciprocal(lengths)[:, None]
-        self.metric = rows.T @ rows + np.diag(1e-10 / units**2)  # in which a direction is steepest
+        lengths = np.sqrt(np.einsum("ij,ij,j->i", A, A, units**2))
+        self.metric = gram(A, reciprocal(lengths) ** 2) + np.diag(1e-10 / units**2)  # says what is steepest
         self.bend = (kinks.P.diagonal() / self.metric.diagonal()).max()
         self.is_bent = False  # whether curvature ended the last move, rather than a kink
 

@@ -45,6 +45,9 @@ class Estimator:
         return stages(self.model.terms, self.rng, self.monitor)
 
     def begin(self, stage: Stage, x: Array, first: bool) -> None:
+        for k, tracker in enumerate(self.trackers):
+            if isinstance(tracker.term.loss, Rounded):  # a hinge's leverage is not measured in this Hessian
+                tracker.metric = None if tracker.even and stage.final else self._fold_gram(k, x)
         self.stage, self.first_stage = stage, first
         for tracker in self.trackers:
             if first and not tracker.constraint:
@@ -187,9 +190,7 @@ class Estimator:
         if tracker.gram is None and not tracker.smooth:
             tracker.gram = tracker.metric
         if tracker.gram is None:
-            request = Request(tracker.term, centre.requests[k].theta, curvature_rows=np.inf, plain=True)
-            tracker.gram = self.fold({k: request})[k].hessian
-        assert tracker.gram is not None
+            tracker.gram = self._fold_gram(k, centre.x)
         return tracker.gram
 
     def tighten(self, centre: Centre) -> bool:
@@ -203,6 +204,11 @@ class Estimator:
             elif isinstance(loss, Rounded):
                 changed |= tracker.soften(self._some_scores(tracker, centre.x))
         return changed
+
+    def _fold_gram(self, k: int, x: Array) -> Array:
+        term = self.trackers[k].term
+        request = Request(term, term.theta(x), curvature_rows=np.inf, plain=True)
+        return cast(Array, self.fold({k: request})[k].hessian)
 
     def _some_scores(self, tracker: Tracker, x: Array) -> Array:
         rows = self.rows(tracker)

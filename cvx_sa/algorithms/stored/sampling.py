@@ -36,9 +36,7 @@ def request_for(
         steepness = np.inf if tracker.smooth or tracker.constraint else tracker.steepness
     final = count == tracker.all_rows
     curvature_rows = _curvature_rows(tracker, count, final) if tracker.smooth or live_rows else 0.0
-    if tracker.metric is not None and not _wants_metric(
-        tracker, refresh, step is None, curvature_rows, count
-    ):
+    if not _wants_metric(tracker, refresh, step is None, curvature_rows, count):
         curvature_rows = 0.0
     sampling = 0 < curvature_rows < count or 0 < live_rows < count
     sketched = not tracker.even and (sampling or (not final and (curvature_rows or tracker.quadratic)))
@@ -77,7 +75,9 @@ def metric_cost(tracker: Tracker) -> float:
 def _wants_metric(tracker: Tracker, refresh: bool, restarting: bool, rows: float, count: int) -> bool:
     """Where rows are all alike, a large sample's metric serves for all of them."""
     if not tracker.smooth:
-        return restarting and not tracker.even
+        return not tracker.even and (restarting or tracker.metric is None)
+    if tracker.metric is None:
+        return True
     if tracker.kinked or (tracker.quadratic and tracker.exact_metric):
         return tracker.kinked  # its curvature leaves out the live rows, which are chosen anew
     serves = tracker.even and 2 * tracker.metric_rows >= rows

@@ -106,7 +106,7 @@ class Tracker:
         """`scores` gives those of some of the stage's rows."""
         self.exact_metric, self.gram, self.effort, self.pinned = False, None, 1.0, np.arange(0)
         if isinstance(self.term.loss, SharpHuber | Rounded):
-            self.term, self.metric = self.original, self.metric if self.smooth else None
+            self.term = self.original
         loss = self.term.loss
         self.approaching = isinstance(loss, Hinge) and not first and count > 1.5 * self.live_rows
         self.density, self.steepness, self.even = None, 1.0, self.even and final
