@@ -20,6 +20,7 @@ from cvxpy.reductions.solvers.solver import Solver
 from cvxpy.reductions.solvers.solving_chain import SolvingChain
 
 from cvx_sa import algorithms
+from cvx_sa.algorithms.stored.edges import off_the_edge
 from cvx_sa.compiler import Compiled, Compiler
 from cvx_sa.compiler.general import ConeFormat
 from cvx_sa.ipm.program import Status
@@ -92,6 +93,8 @@ class Backend(Solver):
             last = memory.result if warm_start else None
             is_alike = last is not None and len(last.x) == compiled.model.small.size
             result = algorithms.solve(compiled.model, options, last if is_alike else None)
+            if domains := compiled.domains:
+                result = off_the_edge(compiled.model, result, domains, options)
         except NotImplementedError as refusal:
             raise cp.SolverError(f"SA_IPM cannot solve this problem. {refusal}") from refusal
         except Exception as error:
@@ -104,7 +107,7 @@ class Backend(Solver):
         if result.report.message:
             warnings.warn(result.report.message, stacklevel=5)
         memory.result = None if result.status in (Status.INFEASIBLE, Status.UNBOUNDED) else result
-        solution = compiled.solution(compiled.off_the_edge(result, options.tol or STORED_TOL))
+        solution = compiled.solution(result)
         solution.attr |= {s.SETUP_TIME: ready - started, s.SOLVE_TIME: time.perf_counter() - ready}
         return (
             Evaluated(**vars(solution))

@@ -10,6 +10,7 @@ from programs import program
 
 from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
+from cvx_sa.algorithms.stored import edges
 from cvx_sa.ipm.program import Cones, Status
 from cvx_sa.ipm.solver import solve
 
@@ -31,6 +32,7 @@ FAR = {
     "reciprocal": (cp.Minimize(x), [cp.inv_pos(x) <= 1e-9], 1e9),
     "power": (cp.Minimize(cp.power(x, 5, approx=False)), [x >= 1e5], 1e25),
     "matrix": (cp.Minimize(S[0, 0]), [S[0, 1] == 1, S[1, 1] <= 1e-13], 1e13),
+    "big and small": (cp.Minimize(x + y), [x + y >= 1e18, y <= 1, y >= 0.5], 1e18),
     "thin wedge": (cp.Minimize(x), [y >= x + 1, y <= (1 + 2.0**-35) * x], 2.0**35),
     "beside a near unknown": (cp.Maximize(y), [cp.inv_pos(x) <= 1e-12, y <= 5], 5),
 }
@@ -116,21 +118,33 @@ def test_a_fit_keeps_to_a_lopsided_cone(at_most_one, loss):
     assert cp.Problem(fit, [at_most_one(w[0])]).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["chain", "square", "reciprocal"])
-def test_far_constraints_beside_a_fit_are_feasible(name):
-    X, b, w = table()
-    fit = cp.Minimize(cp.mean(cp.abs(X @ w - b)))
-    expected = cp.Problem(fit).solve(solver=cp.CLARABEL)
-    assert cp.Problem(fit, FAR[name][1]).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+def beside_a_fit(name, rows, share):
+    """A fit plus `share` times the far objective at a size of 1, and the optimum."""
+    (X, b, w), (objective, constraints, value) = table(rows), FAR[name]
+    share *= 1 if isinstance(objective, cp.Minimize) else -1
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(X @ w - b) + share / value * objective.expr), constraints)
+    return problem, np.linalg.lstsq(X, b)[1][0] + share
 
 
-@pytest.mark.parametrize("name", ["log", "matrix"])
-def test_a_far_unknown_of_small_cost_keeps_to_its_cone(name):
-    (X, b, w), (objective, constraints, value) = table(10), FAR[name]
-    fit = cp.norm1(X @ w - b)
-    expected = cp.Problem(cp.Minimize(fit)).solve(solver=cp.CLARABEL) + 1
-    problem = cp.Problem(cp.Minimize(fit + objective.expr / value), constraints)
-    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+@pytest.mark.parametrize(
+    ("name", "rows", "share"),
+    [(name, 10, 1) for name in FAR if name != "thin wedge"]
+    + [(name, 200, 0) for name in ("chain", "chain of equations", "reciprocal", "log")]
+    + [(name, 200, 1) for name in ("chain", "chain of limits", "exp", "log", "root", "big and small")],
+)
+def test_a_far_part_and_a_fit_do_not_hide_one_another(name, rows, share):
+    problem, expected = beside_a_fit(name, rows, share)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)
+    assert problem.status == cp.OPTIMAL
+    for each in problem.constraints:
+        assert np.all(each.residual <= 1e-6 * np.abs(each.args[0].value))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_step_that_rounds_a_constant_away_promises_nothing():
+    problem, _ = beside_a_fit("square", 200, 1)
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL_INACCURATE
 
 
 def test_a_step_from_within_rounding_of_a_cones_apex():
@@ -159,6 +173,39 @@ def test_cvxpy_can_evaluate_a_solution_on_the_edge_of_a_domain(name, seed):
     with np.errstate(invalid="ignore"):
         problem.solve(solver=cp.CLARABEL)
     assert value == pytest.approx(problem.solution.opt_val, rel=1e-6)
+
+
+def test_a_point_that_is_moved_off_an_edge_is_measured_again(monkeypatch):
+    w = cp.Variable(6)
+    z = 1 + np.random.default_rng(0).normal(size=(300, 6)) @ w
+    problem = cp.Problem(cp.Minimize(cp.sum(z**1.5) + 100 * cp.sum(w)))
+    least = problem.solve(solver=SA_IPM)
+    monkeypatch.setattr(edges, "MARGIN", 1e-7)
+    with pytest.warns(UserWarning, match="edge|inaccurate"):
+        moved = problem.solve(solver=SA_IPM, tol=1e-10)
+    assert problem.status == cp.OPTIMAL_INACCURATE
+    assert moved == pytest.approx(problem.objective.value, rel=1e-13)
+    assert problem.solver_stats.extra_stats.gap == pytest.approx(moved - least, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", [2])
+def test_a_logarithm_in_a_limit_with_heavy_tails(seed):
+    """The limit has room for one row on the edge, and no price while no row is near it."""
+    recipe = replace(draw_recipe(seed), loss="log", role="limit", rows=3001, hard=("heavy tails",))
+    assert judge(RandomModel(recipe), SA_IPM).solved
+
+
+@pytest.mark.parametrize("cash", [0, 1e-4])
+def test_entropic_value_at_risk_can_end_all_in_cash(cash):
+    returns = 0.01 * np.random.default_rng(0).standard_t(5, size=(400, 5))
+    returns[:, 0] = cash
+    w, level, scale, bounds = cp.Variable(5), cp.Variable(), cp.Variable(nonneg=True), cp.Variable(400)
+    cone = cp.ExpCone(-returns @ w - level, scale * np.ones(400), bounds)
+    constraints = [cp.sum(w) == 1, w >= 0, cone, cp.sum(bounds) <= scale]
+    problem = cp.Problem(cp.Minimize(level - scale * np.log(0.05 * 400)), constraints)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(-cash, abs=1e-13)
+    assert problem.status == cp.OPTIMAL
+    assert problem.value + cash <= 1.1 * problem.solver_stats.extra_stats.gap
 
 
 @pytest.mark.parametrize("wealth", [1e-4, 1e6, 1e10])

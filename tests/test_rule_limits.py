@@ -6,7 +6,9 @@ import pytest
 
 from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
+from cvx_sa.algorithms.stored import small
 from cvx_sa.compiler import compile_problem
+from cvx_sa.ipm import path
 from cvx_sa.ipm.active_set import ActiveSet
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not DPP", "ignore:invalid value")
@@ -162,3 +164,36 @@ def test_many_violated_rows_are_not_factored_as_one_face(monkeypatch):
     value = cp.Problem(cp.Minimize(cp.sum(cp.max(tensor - W, axis=0)) + cp.sum_squares(W))).solve(SA_IPM)
     assert value == pytest.approx(tensor.max(axis=0).sum() - 6 / 4)
     assert max(orders) < 400
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("role", ["limit", "penalty"])
+def test_risk_constrained_kelly_is_sampled_wherever_its_risk_stands(role):
+    def posed(rows):
+        returns = np.exp(0.05 + 0.2 * np.random.default_rng(0).normal(size=(rows, 4)))
+        returns[:, 0] = 1
+        bets = cp.Variable(4, nonneg=True)
+        growth = cp.log(returns @ bets)
+        risk = cp.log_sum_exp(-12 * growth) - np.log(rows)
+        limits = [risk / 12 <= 0] if role == "limit" else []
+        objective = cp.Maximize(cp.mean(growth) - (0 if limits else 0.1 * risk))
+        return cp.Problem(objective, [cp.sum(bets) == 1, *limits])
+
+    assert posed(300).solve(solver=SA_IPM) == pytest.approx(posed(300).solve(solver=cp.CLARABEL), rel=1e-6)
+    large = posed(10_000)
+    large.solve(solver=SA_IPM)
+    assert large.status == cp.OPTIMAL
+    assert large.value == pytest.approx(large.objective.value, rel=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("with_rows", [False, True])
+def test_the_time_limit_holds_for_a_part_that_is_not_sampled(with_rows, monkeypatch):
+    X, w, steps = np.random.default_rng(0).normal(size=(200, 4)), cp.Variable(4), []
+    monkeypatch.setattr(small, "GRACE", 0.0)
+    monkeypatch.setattr(path, "advance", lambda *arguments: steps.append(arguments))
+    objective = cp.Minimize(cp.mean(cp.abs(X @ w)) if with_rows else cp.sum(w))
+    problem = cp.Problem(objective, [cp.cvar(cp.square(X @ w - 1), 0.9) <= 0.99])
+    problem.solve(solver=SA_IPM, time_limit=1e-9)
+    assert problem.status == cp.USER_LIMIT
+    assert not steps

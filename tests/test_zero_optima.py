@@ -92,3 +92,25 @@ def test_the_least_penalty_within_a_budget_for_the_loss(share, unit):
     limits = [cp.sum_squares(by * X @ w - by * y) <= share * by**2 * y @ y for by in (unit, 1.0)]
     ours = solved(penalty, limits[:1]).value
     assert ours == pytest.approx(cp.Problem(cp.Minimize(penalty), limits[1:]).solve(cp.CLARABEL), abs=1e-6)
+
+
+SMOOTH_RISKS = {
+    "variance": cp.var,
+    "deviation": cp.std,
+    "semivariance": lambda gains: cp.sum_squares(cp.neg(gains - cp.mean(gains))),
+    "huber": lambda gains: cp.mean(cp.huber(gains - cp.mean(gains))),
+    "fourth moment": lambda gains: cp.mean(cp.power(gains - cp.mean(gains), 4)),
+}
+
+
+@pytest.mark.parametrize(
+    ("risk", "limit"),
+    [(risk, 0.0) for risk in SMOOTH_RISKS] + [("variance", 2e-35), ("deviation", 2e-35), ("deviation", 1e-9)],
+)
+def test_a_smooth_risk_limited_to_zero_finds_the_best_hedge(risk, limit):
+    """Cash pays 0.001, and equal parts of the next two assets pay 0.01."""
+    returns = 0.01 + 0.1 * np.random.default_rng(0).normal(size=(ROWS, 5))
+    returns[:, 0], returns[:, 2] = 0.001, 0.02 - returns[:, 1]
+    w = cp.Variable(5, nonneg=True)
+    constraints = [SMOOTH_RISKS[risk](returns @ w) <= limit, cp.sum(w) == 1]
+    assert solved(-returns.mean(axis=0) @ w, constraints).value == pytest.approx(-0.01, rel=1e-7)

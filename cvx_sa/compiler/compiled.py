@@ -1,7 +1,7 @@
 """A compiled problem: its model, and the way back from a result to CVXPY's variables and constraints."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cvxpy as cp
@@ -14,7 +14,6 @@ from cvxpy.reductions.solution import Solution, failure_solution
 from cvx_sa.arrays import Array
 from cvx_sa.compiler import recovery
 from cvx_sa.compiler.affine import Affine
-from cvx_sa.compiler.domains import moved_inside
 from cvx_sa.compiler.found import Found
 from cvx_sa.compiler.general import Reduced
 from cvx_sa.compiler.misses import Miss
@@ -61,19 +60,13 @@ class Compiled:
     threads: int
     has_domain: bool  # whether some atom has one
 
-    def off_the_edge(self, result: Result, tol: float) -> Result:
-        """The same result, with a point at which CVXPY can evaluate the problem."""
-        if not (
-            self.has_domain and result.status in (Status.OPTIMAL, Status.INACCURATE) and self.model.is_stored
-        ):
-            return result
+    @property
+    def domains(self) -> list[Term]:
+        """The row constraints that may stand for an atom's domain, outside which CVXPY has no value."""
+        if not (self.has_domain and self.model.is_stored):
+            return []
         pairs = zip(self.found.drafts, self.model.terms, strict=True)
-        domains = [
-            term for draft, term in pairs if isinstance(term.loss, Nonpositive) and not any(draft.marks)
-        ]
-        if not domains:
-            return result
-        return replace(result, x=moved_inside(result.x, domains, self.model.small, tol / 10, self.threads))
+        return [term for draft, term in pairs if isinstance(term.loss, Nonpositive) and not any(draft.marks)]
 
     def values(self, x: Array) -> dict[int, Array]:
         """The variables' values by id. Slacks take a pass over their rows."""

@@ -28,6 +28,7 @@ from cvx_sa.compiler.sums import FEW_ROWS
 from cvx_sa.compiler.terms import Draft
 from cvx_sa.compiler.trees import COMPLEX, DATA, DOMAIN, EXPECTATION, MATRIX, NOISY, Trees, operands
 from cvx_sa.compiler.walk import Walk
+from cvx_sa.compiler.zero_limits import with_kinks
 from cvx_sa.model import Model, NoisyTerm, Term
 from cvx_sa.modeling.data import Data
 from cvx_sa.modeling.expectation import Expectation
@@ -178,7 +179,7 @@ class Compiler:
         noisy = (
             NoisyTerm(a.flat_gradient, a.flat_value, u.sparse(size), u.constant, w) for a, u, w in found.noisy
         )
-        terms = tuple(map(term, found.drafts))
+        terms = with_kinks(tuple(map(term, found.drafts)), assembly.program)
         guess = start(own if warm_start else [], small.scales, terms, assembly.program)
         return Compiled(
             model=Model(assembly.program, terms, tuple(noisy), guess, self._parametric),

@@ -49,7 +49,7 @@ def elementwise(atom: Any, arguments: Functions, sense: float) -> RowFunction:
         case "Power":
             return _power(atom, first, sense)
         case "exp" if first.summands:
-            return _exponential_of_logarithm(first)
+            return exponential_of_logarithm(first)
         case "log1p":
             return RowFunction.of(NegativeLog(), first.affine(name) + Score.fixed(ONE)) * -1.0
         case "rel_entr":
@@ -159,8 +159,10 @@ def _power(atom: Any, base: RowFunction, sense: float) -> RowFunction:
     return even(AbsolutePower(p), base) + RowFunction.of(Nonpositive(), base.linear * -1.0)
 
 
-def _exponential_of_logarithm(exponent: RowFunction) -> RowFunction:
+def exponential_of_logarithm(exponent: RowFunction) -> RowFunction:
     """exp(a − c·log z) is exp(a)·z^(−c)."""
+    if not exponent.summands:
+        raise NoRule()
     (loss, weight, scores), *others = exponent.summands
     if others or not (isinstance(loss, NegativeLog) and weight.number and is_fixed(exponent.linear)):
         raise nested(loss, "exp")

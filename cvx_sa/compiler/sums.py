@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import scipy.sparse as sp
@@ -17,10 +17,11 @@ from cvx_sa.compiler.errors import NoRule, Split
 from cvx_sa.compiler.found import Sum, Total
 from cvx_sa.compiler.functions import Product, RowFunction, Score
 from cvx_sa.compiler.indices import Draws, Index, Lane, along, lanes, put
+from cvx_sa.compiler.small import EXP, Block
 from cvx_sa.compiler.trees import is_matrix_product, kind
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
-from cvx_sa.losses.power import AbsolutePower
+from cvx_sa.losses.power import AbsolutePower, FallingPower
 from cvx_sa.losses.square import Square
 from cvx_sa.rows.columns import Field
 
@@ -227,10 +228,25 @@ class Reductions:
     def _log_sum_exp(self, rows: Rowwise, weight: float, total: Total) -> None:
         """It is the least t + Σ exp(r − t) − 1. The unknown is t − log N, which is of the size of r."""
         count = sum(count for count, _ in rows)
+        if any(function.summands for _, function in rows):
+            return self._log_sum_of_powers(
+                _each(rows, compose.exponential_of_logarithm), count, weight, total
+            )
         level = self._new_unknown(weight, total)
         total.exact.append(Affine.fixed(weight * (np.log(count) - 1)))
         shares = _each(rows, lambda f: RowFunction.of(Exponential(), (f - level).affine("log_sum_exp")))
         self._add(shares, weight / count, total)
+
+    def _log_sum_of_powers(self, rows: Rowwise, count: int, weight: float, total: Total) -> None:
+        """For p < 0, log mean(c·z^p) is the least p·log(s) with mean(c·s·(z / s)^p) <= s."""
+        exponents = {cast(FallingPower, function.summands[0].loss).p for _, function in rows}
+        if len(exponents) > 1:
+            raise NoRule()
+        scale, logarithm, inner = self.small.positive(self.small.unknowns()), self.small.unknowns(), Total()
+        self._add(_each(rows, lambda f: compose.perspective(f, Score.shared(scale))), 1 / count, inner)
+        self.small.at_most_zero(close(inner, self.walk) - scale)
+        self.small.blocks.append(Block(EXP, Affine.stack([logarithm, Affine.fixed(1.0), scale]) * -1.0))
+        total.exact.append((logarithm * exponents.pop() + Affine.fixed(np.log(count))) * weight)
 
 
 def _each(rows: Rowwise, rule: Callable[[RowFunction], RowFunction]) -> Rowwise:

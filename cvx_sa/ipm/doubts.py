@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from cvx_sa.arrays import Array, Matrix
-from cvx_sa.ipm.program import Program, Solution
+from cvx_sa.ipm.program import ROUNDING, Program, Solution
 
 INHERITED = 1e-12  # of its terms; the error that a step's shift may have left in a constant
 
@@ -39,7 +39,9 @@ def loses_constraints(program: Program, x: Array, tol: float) -> bool:
             return fails
         z = cones.normals(slack)
         own = np.abs(z @ h) + abs(z @ program.G) @ np.abs(x)
-        outside = -(z @ slack) > share * own + abs(z) @ (1e-15 * terms + noise)
+        # A step's cones are balanced, and the tangents of some have no terms but the step itself.
+        rounding = ROUNDING if program.origin is None else tol
+        outside = -(z @ slack) > share * own + abs(z) @ (rounding * terms + noise)
         outside |= (cones.excess(slack) > np.maximum.reduceat(share * terms + noise, cones.starts()))[linear:]
         return np.append(fails, outside).repeat(cones.sizes())
 

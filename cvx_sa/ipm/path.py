@@ -1,6 +1,9 @@
 """The interior-point loop: follow the central path to an optimum, a certificate or a stall."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -21,6 +24,18 @@ FINISHING_STEPS = 4
 CERTAIN, CONVINCING = 1e-13, 1e-10  # a certificate that ends the solve, and one that explains a stall
 USABLE = 1e-4  # the largest relative error of an inaccurate answer
 
+_deadline = ContextVar("deadline", default=np.inf)
+
+
+@contextmanager
+def within(seconds: float) -> Iterator[None]:
+    """After this long every path ends at once, with its best iterate and the status LIMIT."""
+    token = _deadline.set(time.perf_counter() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
 
 class Path:
     def __init__(self, form: Form, kkt: KKT, tol: float, gap: float | None) -> None:
@@ -37,7 +52,12 @@ class Path:
     def follow(self, watch: Watch | None) -> Solution:
         while True:
             quality = self.quality
-            if watch and watch(quality.objective, quality.gap, quality.residual, self._mu(self.point)):
+            is_late = time.perf_counter() > _deadline.get()
+            if (
+                is_late
+                or watch
+                and watch(quality.objective, quality.gap, quality.residual, self._mu(self.point))
+            ):
                 return self._conclude(Status.LIMIT, CERTAIN)
             certain = any(error <= CERTAIN for error, _ in self.certificates.values())
             if quality.error <= 1 or quality.exhausted or certain or not self._step():

@@ -66,7 +66,7 @@ def _diagnose(program: Program, tol: float, solution: Solution) -> Solution:
         return solution
     if program.violation(np.zeros(program.size)) > 0:
         check, _ = _from_interior(constraints_only(program), tol)
-        if check.status is Status.INFEASIBLE:
+        if check.status in (Status.INFEASIBLE, Status.LIMIT):
             return replace(check, iterations=solution.iterations + check.iterations)
     if solution.status is not Status.UNBOUNDED and program.P.diagonal().any():
         check, _ = _from_interior(rays_only(program), tol)

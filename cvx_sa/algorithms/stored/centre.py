@@ -11,7 +11,7 @@ from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Program
-from cvx_sa.losses.extension import is_inside
+from cvx_sa.losses.extension import Extended, is_inside
 from cvx_sa.losses.piecewise_linear import Nonpositive
 
 ROUNDING = 32 * np.finfo(float).eps
@@ -113,6 +113,12 @@ class Centre:
             for request, summary in self._pairs
         )
 
+    @property
+    def has_stiff_extension(self) -> bool:
+        """Whether a domain's quadratic is so steep that rows far outside it would take many steps back."""
+        losses = (request.term.loss for request in self.requests)
+        return any(isinstance(loss, Extended) and 0 < loss.low < 1e10 * loss.lowest for loss in losses)
+
     def bound_size(self, bound: int) -> float:
         sizes = self._total(bound, self._magnitudes) + 1e-5 * self._total(bound, self._sensitivities)
         return sizes + abs(self.x[bound])
@@ -124,6 +130,12 @@ class Centre:
     def penalty(self, prices: Prices) -> float:
         sums = sum(price * self.excesses[bound] for bound, price in prices.sums.items())
         return sums + sum(price * self.summaries[k].excess for k, price in prices.rows.items())
+
+    def unused_worth(self, prices: Prices) -> float:
+        """Of the room left in the limits. If it is much, the step was held back by its own regularisation."""
+        return sum(
+            price * max(self.x[j] - self._total(j, self.values), 0) for j, price in prices.sums.items()
+        )
 
     def repair_cost(self, prices: Prices) -> float:
         """What meeting the constraints may add to the objective.

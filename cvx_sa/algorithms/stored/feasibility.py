@@ -15,8 +15,12 @@ def constraints_of(model: Model, start: Array) -> Model:
     """No objective, and the domains of the objective's losses as row constraints."""
     small, zero = model.small, np.zeros(model.small.size)
     kept = [term for term in model.terms if term.bound is not None or isinstance(term.loss, Nonpositive)]
-    domains = [_domain(t) for t in model.terms if isinstance(t.loss, SmoothLoss) and t.loss.positive_domain]
-    return Model(replace(small, P=0 * small.P, q=zero, l1=zero, constant=0.0), (*kept, *domains), start=start)
+    aimless = replace(small, P=0 * small.P, q=zero, l1=zero, constant=0.0)
+    return Model(aimless, (*kept, *domains_of(model)), start=start)
+
+
+def domains_of(model: Model) -> list[Term]:
+    return [_domain(t) for t in model.terms if isinstance(t.loss, SmoothLoss) and t.loss.positive_domain]
 
 
 def _domain(term: Term) -> Term:

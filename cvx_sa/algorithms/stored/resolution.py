@@ -6,6 +6,7 @@ only to a small share of it.
 """
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import scipy.sparse as sp
@@ -15,9 +16,13 @@ from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.stages import Stage, spaced, tables
 from cvx_sa.arrays import Array
+from cvx_sa.chunk import Chunk
 from cvx_sa.ipm.program import Program
+from cvx_sa.losses.exponential import Exponential
+from cvx_sa.losses.perspective import Perspective
 from cvx_sa.losses.piecewise_linear import Linear, Maximum
-from cvx_sa.model import Term
+from cvx_sa.model import Model, Term
+from cvx_sa.rows.stored import Rows
 
 RESOLUTION = 1e-13  # of an unknown's natural size
 ROUNDS = 3  # in which sizes spread from one constraint to the next
@@ -33,6 +38,32 @@ def least_move(estimator: Estimator, x: Array) -> Centre | None:
     glimpse = estimator.on(Stage({rows: rows.sample(spaced(rows)) for rows in tables(terms)}, 0.0))
     summaries = glimpse.fold_all(requests, counted=False)
     return Centre(replace(small, kink=np.zeros(small.size)), move, requests, summaries)
+
+
+def least_scores(term: Term, small: Program) -> tuple[Chunk, Array]:
+    """Some rows, and how far the least moves that count can take their first score."""
+    rows = cast(Rows, term.rows)
+    chunk = Chunk(term, rows.take(spaced(rows)))
+    moves = abs(term.coefficients) @ (RESOLUTION * _natural_sizes(small, np.zeros(small.size)))
+    return chunk, abs(chunk.jacobians()[0]) @ moves
+
+
+def above_apexes(model: Model) -> Model:
+    """Keeps the scale t of each Σ t·exp(r / t) at what can be told from zero, where it has no value.
+
+    Entropic value at risk ends there if the best portfolio is riskless.
+    """
+    lower = model.small.lower.copy()
+    for term in (term for term in model.terms if term.loss == Perspective(Exponential())):
+        chunk, scores = least_scores(term, model.small)
+        scale = np.ravel(chunk.jacobians()[1][:1] @ term.coefficients.toarray())
+        if len(own := np.flatnonzero(scale)) == 1 and lower[own] == 0 < model.small.upper[own]:
+            lower[own] = np.nan_to_num(scores.mean() / abs(scale[own]), posinf=0)
+    return (
+        replace(model, small=replace(model.small, lower=lower))
+        if (lower > model.small.lower).any()
+        else model
+    )
 
 
 def _vanishes_at_origin(term: Term) -> bool:

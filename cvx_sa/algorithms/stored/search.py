@@ -7,24 +7,27 @@ from typing import cast
 import numpy as np
 
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
-from cvx_sa.algorithms.step.subproblem import Step, nearest_feasible
+from cvx_sa.algorithms.step.subproblem import Step
 from cvx_sa.algorithms.stored import outcome
 from cvx_sa.algorithms.stored.caution import SLOW
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.descent import Descent
+from cvx_sa.algorithms.stored.edges import ON_THE_EDGE, moved_inside
 from cvx_sa.algorithms.stored.estimator import Estimator
-from cvx_sa.algorithms.stored.feasibility import constraints_of
+from cvx_sa.algorithms.stored.feasibility import constraints_of, domains_of
 from cvx_sa.algorithms.stored.guide import Guide
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rays import falls_without_limit, has_endless_tail
 from cvx_sa.algorithms.stored.repeats import Repeats
-from cvx_sa.algorithms.stored.small import solve_small
+from cvx_sa.algorithms.stored.resolution import above_apexes
+from cvx_sa.algorithms.stored.small import projection, seconds_left, solve_small
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.doubts import rounds_off_constants
+from cvx_sa.ipm.path import within
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL, Options
@@ -38,6 +41,7 @@ NO_MINIMISER = (
     "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
     " that the data is separable, in whole or in part. A penalty or bounds will give it one."
 )
+ENDED = "A budget or the callback ended the solve."
 ROUNDED = "Rounding errors stopped the solve short of the tolerance."
 STALLED = (
     "The steps stopped making progress. If a column hardly varies for its size, as raw timestamps may,"
@@ -50,7 +54,7 @@ def solve_stored(model: Model, options: Options, previous: Result | None = None)
     tol = STORED_TOL if options.tol is None else options.tol
     if not model.terms:
         return solve_small(model.small, monitor, tol, previous)
-    with workers(options.threads, options.verbose) as pool:
+    with workers(options.threads, options.verbose) as pool, within(seconds_left(monitor)):
         memory = previous.memory if previous is not None else None
         repeats = Repeats.of(model, memory.repeats if isinstance(memory, Memory) else None, monitor, pool)
         result = repeats.spread(model, Search(repeats.merged(model), monitor, pool, tol).run(previous))
@@ -59,8 +63,9 @@ def solve_stored(model: Model, options: Options, previous: Result | None = None)
 
 class Search:
     def __init__(self, model: Model, monitor: Monitor, pool: Workers, tol: float, nested: bool = False):
-        self.model, self.monitor, self.tol, self.nested = model, monitor, tol, nested
-        self.estimator = Estimator(model, monitor, pool)
+        self.model, self.monitor, self.tol, self.nested = above_apexes(model), monitor, tol, nested
+        self.lifts = np.where(model.small.lower == 0, self.model.small.lower, 0.0)  # of those bounds
+        self.estimator = Estimator(self.model, monitor, pool)
         self.judge = Judge(self.estimator, tol)
         self.x = np.zeros(model.small.size)  # the latest accepted point
         self.centre: Centre | None = None  # the same, once it is folded on all rows
@@ -72,9 +77,11 @@ class Search:
         if previous is not None and previous.status in (Status.OPTIMAL, Status.LIMIT):
             guess, memory = previous.x, previous.memory
         self.x = np.clip(self.x if guess is None else guess, small.lower, small.upper)
-        if (projection := self._project()) is not None and projection.status == Status.INFEASIBLE:
+        if (step := self._project()) and step.status == Status.INFEASIBLE:
             self.estimator.require_finite()
-            return outcome.infeasible(self.estimator, projection.duals)
+            return outcome.infeasible(self.estimator, step.duals)
+        if step and step.status == Status.LIMIT:
+            return self._result(Status.LIMIT, ENDED)
         try:
             if isinstance(memory, Memory) and memory.fits(self.model):
                 self.guide = memory.guide
@@ -90,11 +97,13 @@ class Search:
         except BudgetEnded:
             if self._project() is not None:
                 self.centre = None
-            return self._result(Status.LIMIT, "A budget or the callback ended the solve.")
+            return self._result(Status.LIMIT, ENDED)
 
     def _enter(self, start: Array, settled: Centre) -> Centre:
         """The first centre on more rows, pulled back towards the start if the last sample overfitted."""
         estimator = self.estimator
+        if all(0 < np.abs(self.x[term.columns]).max(initial=0) < 1e-15 for term in self.model.terms):
+            self.x = start  # steps back towards the origin never reach it, and only there do its ties show
         try:
             centre = estimator.restart(self.x)
         except OverflowError:  # a sample's last step is taken on trust
@@ -114,16 +123,18 @@ class Search:
     def _approach(self, centre: Centre) -> Centre:
         """Steps on a sample until its noise hides the progress. A sample decides no status."""
         estimator, descent = self.estimator, Descent(self.estimator, 1e-6)
-        for _ in range(MAX_SAMPLE_STEPS):
+        for steps in range(MAX_SAMPLE_STEPS):
             self.judge.note_scale(centre)
             self.x, noise = centre.x, estimator.stage.noise * max(centre.magnitude, 1e-6 * self.judge.scale)
             proposal = descent.propose(centre, 0.01 * noise or None)
             self._record(centre := proposal.centre, proposal, np.inf)
             if proposal.decrease == np.inf or (proposal.restoring and proposal.decrease < 1e-3):
                 break
+            if steps == 8 and self.judge.strained(centre) and falls_without_limit(estimator, proposal):
+                break
             feasible_is_enough = self.judge.is_on_floor(centre) and self.judge.residual(centre) <= 1e-6
             settled = feasible_is_enough or proposal.decrease <= noise and not proposal.restoring
-            if settled and estimator.tighten(centre):
+            if settled and not centre.has_stiff_extension and estimator.tighten(centre):
                 centre = estimator.restart(centre.x)
             elif settled or proposal.conclusive:
                 self.x = proposal.step.x
@@ -216,13 +227,13 @@ class Search:
 
     def _project(self) -> Step | None:
         """Moves the point onto the small part's constraints. None if it is there already."""
-        if self.model.small.violation(self.x) <= STORED_TOL:
-            return None
-        step = nearest_feasible(self.model.small, self.x, 1e-10)
-        self.x = step.x
+        if step := projection(self.model.small, self.x, self.monitor):
+            self.x = step.x
         return step
 
     def _record(self, centre: Centre, proposal: Proposal, gap: float) -> None:
+        if proposal.step.status == Status.LIMIT:
+            raise BudgetEnded
         residual, rows = self.judge.residual(centre), self.estimator.stage.size
         self.monitor.record(centre.objective, gap, residual, proposal.step.solution.mu, rows)
 
@@ -233,15 +244,18 @@ class Search:
             return outcome.at_point(estimator, status, outcome.true_centre(estimator, self.x), None)
         report.gap, true = self.judge.gap(centre), centre
         if centre.relies_on_extension:
-            true = outcome.true_centre(estimator, centre.x)
+            x = moved_inside(centre.x, domains_of(self.model), self.model.small, estimator.workers)
+            true = outcome.true_centre(estimator, x)
             report.gap = self.judge.gap_with_true_losses(centre, true)
             holds = report.gap <= self.judge.tolerance(centre) and self.judge.residual(true) <= self.tol
             if status == Status.OPTIMAL and not holds:
-                edge = "Some rows lie within rounding of the edge of a loss's domain."
                 return self._unless_feasible() or self._result(
-                    Status.INACCURATE if true.finite else Status.FAILED, edge
+                    Status.INACCURATE if true.finite else Status.FAILED, ON_THE_EDGE
                 )
         result = outcome.at_point(estimator, status, true, self.judge.proof or self.proposal)
+        report.gap += (cost := float(result.duals.lower @ self.lifts))
+        if status == Status.OPTIMAL and cost > max(self.tol * centre.size, 1e-11 * self.judge.scale):
+            result, report.message = replace(result, status=Status.INACCURATE), ROUNDED
         return replace(
             result,
             memory=Memory(

@@ -1,14 +1,32 @@
-"""A model with no terms, which the interior-point core solves whole."""
+"""The small part alone: the projection onto it, and a model with no terms, which the core solves whole."""
 
+import math
 from dataclasses import replace
 
 from cvx_sa.algorithms.monitor import Monitor
-from cvx_sa.algorithms.step.subproblem import nearest_feasible
+from cvx_sa.algorithms.step.subproblem import Step, nearest_feasible
+from cvx_sa.arrays import Array
 from cvx_sa.ipm import solver
+from cvx_sa.ipm.path import within
 from cvx_sa.ipm.program import Program, Solution, Status
 from cvx_sa.options import STORED_TOL
 from cvx_sa.report import Result
 from cvx_sa.rows.threads import serial_blas
+
+GRACE = 0.25  # seconds past the time limit, in which a point may still be made feasible
+
+
+def seconds_left(monitor: Monitor) -> float:
+    limit = monitor.options.time_limit
+    return math.inf if limit is None else max(limit - monitor.seconds, 0.0)
+
+
+def projection(small: Program, x: Array, monitor: Monitor) -> Step | None:
+    """Onto the constraints. None if x meets them."""
+    if small.violation(x) <= STORED_TOL:
+        return None
+    with within(seconds_left(monitor) + GRACE):
+        return nearest_feasible(small, x, 1e-10)
 
 
 def solve_small(small: Program, monitor: Monitor, tol: float, previous: Result | None) -> Result:
@@ -17,10 +35,10 @@ def solve_small(small: Program, monitor: Monitor, tol: float, previous: Result |
         return monitor.stopped
 
     warm = previous.memory if previous is not None and isinstance(previous.memory, Solution) else None
-    with serial_blas:
+    with serial_blas, within(seconds_left(monitor) + GRACE):
         found = solver.solve(small, tol, warm=warm, watch=watch)
-        if found.status == Status.LIMIT and small.violation(found.x) > STORED_TOL:
-            x = nearest_feasible(small, found.x, 1e-9).x
+        if found.status == Status.LIMIT and (step := projection(small, found.x, monitor)):
+            x = min(step.x, found.x, key=small.violation)
             found = replace(found, x=x, objective=small.objective(x))
     if found.status in (Status.OPTIMAL, Status.INACCURATE):
         monitor.report.gap = abs(found.objective - found.dual_objective)

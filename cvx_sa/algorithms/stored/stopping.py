@@ -33,11 +33,15 @@ class Judge:
         self._lower = -np.inf  # a true bound on the optimum
 
     def hear(self, proposal: Proposal) -> None:
-        if proposal.restoring or not proposal.sound:
+        if proposal.restoring or proposal.decrease == np.inf:
             return
-        self._prices = proposal.prices if self.proof is None else self._prices.lowered_to(proposal.prices)
+        if self.proof is None:  # even rough prices tell what accuracy rounding allows
+            self._prices = proposal.prices
+        if not (proposal.sound or self.is_on_floor(proposal.centre)):
+            return
+        self._prices = self._prices.lowered_to(proposal.prices)
         self._before, self.proof = self.proof, proposal
-        if all(tracker.bounds_below for tracker in self.estimator.trackers):
+        if proposal.sound and all(tracker.bounds_below for tracker in self.estimator.trackers):
             self._lower = max(self._lower, proposal.centre.objective + proposal.step.least_change)
 
     def forget(self) -> None:
@@ -110,7 +114,8 @@ class Judge:
             fall = -proof.step.least_change if proof.centre is centre else np.inf
             # An earlier bound is only as exact as the objective was then, and may even lie above this one.
             repair = centre.repair_cost(proof.prices)
-            return min(abs(centre.objective - self._lower + repair), abs(fall + repair))
+            earlier = abs(centre.objective - self._lower + repair) + centre.unused_worth(proof.prices)
+            return min(earlier, abs(fall + repair))
         if proof.centre is not centre:
             return np.inf
         return SAFETY * abs(centre.repair_cost(proof.prices) - proof.step.least_change)

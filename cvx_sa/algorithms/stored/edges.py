@@ -1,0 +1,96 @@
+"""Moves a solution off the edge of a domain, where rounding would make an evaluation NaN.
+
+A row can rest there if its loss has no weight, is finite at the edge, as z^1.5 is, or lies in a limit with
+room to spare: among a million rows, one logarithm can be −700 and hardly move their mean.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import lsmr
+
+from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.outcome import true_centre
+from cvx_sa.arrays import Array, Matrix
+from cvx_sa.chunk import Chunk
+from cvx_sa.ipm.program import Program, Status
+from cvx_sa.ipm.scaling import reciprocal, rescale
+from cvx_sa.losses.piecewise_linear import Nonpositive
+from cvx_sa.model import Model, Term
+from cvx_sa.options import STORED_TOL, Options
+from cvx_sa.report import Result
+from cvx_sa.rows.columns import Batch
+from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.threads import Workers, workers
+
+MARGIN = 1e-13  # of a score's terms: more than rounding, and much less than any tolerance
+REACH = 1e-6  # the most that an unknown may change, as a share of itself
+ON_THE_EDGE = "Some rows lie within rounding of the edge of a loss's domain."
+
+
+def off_the_edge(model: Model, result: Result, domains: list[Term], options: Options) -> Result:
+    """The result at a point inside these row constraints. It is optimal only if it measures up there."""
+    if result.status not in (Status.OPTIMAL, Status.INACCURATE):
+        return result
+    with workers(options.threads) as pool:
+        x = moved_inside(result.x, domains, model.small, pool)
+        if x is result.x:
+            return result
+        estimator = Estimator(model, Monitor(options), pool)
+        old, new = (true_centre(estimator, point) for point in (result.x, x))
+        rows = _edges(x, [term for term in model.terms if isinstance(term.loss, Nonpositive)], pool)[0]
+    tol, report = options.tol or STORED_TOL, result.report
+    residuals = [new.violation, *rows, *(new.excesses[bound] / new.scales[bound] for bound in new.excesses)]
+    allowed = max(tol * new.size, report.gap + new.rounding)  # an optimum of zero has no size
+    report.gap += abs(new.objective - old.objective)
+    holds = report.gap <= allowed and max(residuals) <= tol
+    if not holds:
+        report.message = report.message or ON_THE_EDGE
+    terms = tuple(replace(own, value=value) for own, value in zip(result.terms, new.values, strict=True))
+    status = result.status if holds else Status.INACCURATE
+    return replace(result, status=status, x=x, objective=new.objective, terms=terms)
+
+
+def moved_inside(x: Array, domains: list[Term], small: Program, pool: Workers) -> Array:
+    """A point with the domains' scores below zero, if one is within reach. Otherwise x itself."""
+    if not domains:
+        return x
+    scores, jacobian = _edges(x, domains, pool)
+    if not (scores > -MARGIN / 2).any():
+        return x
+    is_held = (x == small.lower) | (x == small.upper) | (small.l1 > 0) & (x == small.kink)
+    near, sizes = scores > -100 * max(scores.max(), MARGIN), np.abs(x) * ~is_held
+    equations = _per_terms(sp.csr_array(small.G)[: small.cones.zero], x)[0]
+    moves = np.append(-np.maximum(scores[near] + MARGIN, 0), np.zeros(small.cones.zero))
+    matrix = sp.vstack([jacobian[near], equations]) @ sp.diags_array(sizes)
+    shares = lsmr(matrix, moves, atol=1e-12, btol=1e-12, maxiter=200)[0]
+    return np.clip(x + sizes * shares, small.lower, small.upper) if np.abs(shares).max() <= REACH else x
+
+
+def _edges(x: Array, constraints: list[Term], pool: Workers) -> tuple[Array, Matrix]:
+    """The scores and gradients of the rows near or past their bound, relative to their terms."""
+    edges = [
+        (scores, sp.csr_array(jacobian) @ term.coefficients)
+        for term in constraints
+        for scores, jacobian in cast(Rows, term.rows).reduce(
+            partial(_edge, term.detached, term.theta(x)), pool
+        )
+    ]
+    jacobian, units = _per_terms(sp.vstack([each[1] for each in edges], "csr"), x)
+    return np.concatenate([each[0] for each in edges]) * units, jacobian
+
+
+def _per_terms(matrix: Matrix, x: Array) -> tuple[Matrix, Array]:
+    units = reciprocal(abs(matrix) @ np.abs(x))
+    return rescale(matrix, units, np.ones(len(x))), units
+
+
+def _edge(term: Term, theta: Array, batch: Batch, start: int) -> list[tuple[Array, Matrix]]:
+    chunk = Chunk(term, batch)
+    scores = chunk.scores(theta)
+    rows = np.flatnonzero(scores >= 1e-6 * scores.min())
+    return [(scores[rows], chunk.take(rows).jacobian(np.ones(len(rows))))]
