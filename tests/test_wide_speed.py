@@ -1,5 +1,7 @@
 """What makes the method for wide data quick, by counts of passes, and that it changes no answer."""
 
+import tracemalloc
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -106,3 +108,23 @@ def test_warm_starts_follow_targets_weights_and_data_that_change():
         roots = np.sqrt(weights.value)
         optimum = np.linalg.lstsq(X * roots[:, None], y.value * roots)[1][0]
         assert problem.solve(solver=SA_IPM) == pytest.approx(optimum, rel=1e-8)
+
+
+def test_a_tall_multinomial_with_a_spread_spectrum_takes_few_passes():
+    instance, rng = make("multinomial", rows=5000, features=30), np.random.default_rng(0)
+    instance.X = instance.X / np.arange(1, 31) @ np.linalg.qr(rng.standard_normal((30, 30)))[0] * 30
+    assert passes(instance.problem()[0]) < 70
+
+
+def test_a_lasso_finds_its_face_in_few_passes():
+    assert passes(make("lasso", rows=4000, features=400).problem()[0]) < 45
+
+
+def test_a_multinomial_needs_under_a_quarter_of_its_datas_memory():
+    instance = make("multinomial", rows=20_000, features=200)
+    problem, _ = instance.problem()
+    tracemalloc.start()
+    problem.solve(solver=SA_IPM, threads=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < instance.X.nbytes / 4

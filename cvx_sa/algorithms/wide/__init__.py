@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.stored.search import solve_stored
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.wide.bend import FEW_ROWS
 from cvx_sa.algorithms.wide.solver import STALLED, solve_without_matrix
-from cvx_sa.ipm.program import Status
+from cvx_sa.ipm.program import Program, Status
 from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.piecewise_linear import Hinge, Linear, Nonpositive
@@ -21,7 +22,7 @@ from cvx_sa.rows.stored import Rows
 
 # Counts of one term's coefficients.
 NARROW, MIDDLE, MIDDLE_SQUARES, WIDE, LARGEST_MATRIX = 500, 1000, 1500, 2500, 8000
-SHORT, TALL = 10, 60  # rows for each coefficient; a sample of tall data pays
+SHORT, TALL, TALL_CLASSES = 10, 60, 250  # rows for each coefficient; a sample of tall data pays
 
 
 def is_wide(model: Model) -> bool:
@@ -30,6 +31,8 @@ def is_wide(model: Model) -> bool:
     if not NARROW <= width < WIDE:
         return width >= WIDE
     count = sum(rows.count for rows in tables(model.terms))
+    if losses == [LogSumExp()] and width >= MIDDLE and count < TALL_CLASSES * width and _is_free(model.small):
+        return True
     if count >= TALL * width or len(model.small.h) > FEW_ROWS or Nonpositive() in losses:
         return False
     if Hinge() in losses or any(sp.issparse(a) for rows in tables(model.terms) for a in rows.arrays.values()):
@@ -75,6 +78,10 @@ def _second_try(model: Model, options: Options, first: Result) -> Result:
     second.report.history[:0] = spent.history
     is_worse = first.status == Status.INACCURATE and second.status in (Status.FAILED, Status.LIMIT)
     return first if is_worse else second
+
+
+def _is_free(small: Program) -> bool:
+    return not (len(small.h) or small.l1.any() or np.isfinite([small.lower, small.upper]).any())
 
 
 def _width(model: Model) -> int:

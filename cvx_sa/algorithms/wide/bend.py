@@ -20,7 +20,7 @@ class Bend:
 
     @property
     def traces(self) -> Array:
-        """Of each row's Hessian."""
+        """Of each row's Hessian, but for a factor that is the same at all points."""
         return self.weights
 
     def on(self, design: Design, room: float) -> "Bend":
@@ -79,7 +79,7 @@ class SoftmaxBend(Bend):
 
     @property
     def traces(self) -> Array:
-        return self.weights * np.maximum(1 - np.einsum("kn,kn->n", self.shares, self.shares), 1e-6)
+        return np.maximum(1 - np.einsum("kn,kn->n", self.shares, self.shares), 1e-6)
 
     def on_rows(self, rows: Array) -> "Bend":
         return SoftmaxBend(self.design.on_rows(rows), self.weights[rows], self.shares[:, rows])

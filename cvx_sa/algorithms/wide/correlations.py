@@ -1,20 +1,45 @@
 """How the columns of a dense table lean on each other, from a sample of its rows."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
+import scipy.linalg
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array
+from cvx_sa.arrays import Array, square
 from cvx_sa.rows.threads import Workers
 
 NEIGHBOURS, CANDIDATES = 4, 8  # the spare ones stand in for those outside the working set
 SIGNIFICANT = 4.5  # standard errors
 FACTORS, GAP = 24, 5  # at most; and the ratio of variances that sets them apart
+LEAST_SHRINKAGE = 1e-4
 MOST_COLUMNS = 8000
 SLAB = 256
 
+Operator = Callable[[Array], Array]
+
+
+class AllCorrelations:
+    """Of every pair of a few columns, as the mean over several samples."""
+
+    def __init__(self, sample: Callable[[int], Array], count: int, pool: Workers):
+        def share(k: int) -> Array:
+            Z = _standardised(sample(k))
+            return square(Z) + np.diag(_shrinkage(Z) / count)
+
+        total = pool.sum(share, range(count))
+        scales = np.where(total.diagonal() > 0, total.diagonal(), np.inf) ** -0.5
+        self._matrix = scales * total * scales[:, None]
+        np.fill_diagonal(self._matrix, 1 + LEAST_SHRINKAGE)
+
+    def inverse(self, columns: Array, ridge: Array) -> Operator:
+        """Of these columns' correlations + diag(ridge)."""
+        return cholesky(self._matrix[np.ix_(columns, columns)], ridge)
+
 
 class Correlations:
-    """Of the sample's columns, without the few factors that are common to many of them.
+    """Of each column with its nearest few, without the few factors that are common to many of them.
 
     Conjugate gradients spend about one product on each such factor, but no few neighbours explain it.
     """
@@ -23,10 +48,7 @@ class Correlations:
         Z = _without_factors(_standardised(sample))
         count, width = len(Z), Z.shape[1]
         variances = np.einsum("ij,ij->j", Z, Z)
-        # A column's correlations are shrunk by their error, which is large if it rests on few rows.
-        self._diagonal = np.where(
-            variances > 0, variances + np.einsum("ij,ij,ij,ij->j", Z, Z, Z, Z) / variances + 1e-4, 1.0
-        )
+        self._diagonal = np.where(variances > 0, variances + _shrinkage(Z) + LEAST_SHRINKAGE, 1.0)
         # The matrix is held up to the end of each slab of its rows, which is little more than half of it.
         self._starts = np.r_[0, np.minimum((np.arange(width) // SLAB + 1) * SLAB, width).cumsum()]
         self._lower = np.empty(self._starts[-1], np.float32)
@@ -50,6 +72,11 @@ class Correlations:
 
         pool.map(fill, range(0, width, SLAB))
 
+    def inverse(self, columns: Array, ridge: Array) -> Operator:
+        root = self.whitener(columns, ridge)
+        transposed = root.T
+        return lambda vector: transposed @ (root @ vector)
+
     def whitener(self, columns: Array, ridge: Array) -> sp.csr_array:
         """A sparse L with LᵀL near the inverse of (these columns' correlations + diag(ridge)).
 
@@ -72,6 +99,19 @@ class Correlations:
         weights /= np.sqrt(weights[:, -1:])
         starts = np.arange(count + 1) * len(identity)
         return sp.csr_array((weights.ravel(), near.ravel(), starts), (count, count))
+
+
+def cholesky(matrix: Array, diagonal: Array) -> Operator:
+    """The inverse of matrix + diag(diagonal). It reads the upper triangle, and spoils the matrix."""
+    matrix[np.diag_indices_from(matrix)] += diagonal
+    lower = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)[0]
+    solve = functools.partial(scipy.linalg.blas.dtrsv, lower, lower=True)  # cho_solve is slow on one vector
+    return lambda right: solve(solve(right), trans=1)
+
+
+def _shrinkage(Z: Array) -> Array:
+    """A column's correlations are shrunk by their error, which is large if it rests on few rows."""
+    return np.einsum("ij,ij,ij,ij->j", Z, Z, Z, Z) * _inverse_norms(Z) ** 2
 
 
 def _standardised(sample: Array) -> Array:

@@ -2,19 +2,19 @@
 
 import functools
 import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse as sp
 
 from cvx_sa.algorithms.wide.bend import Bend
-from cvx_sa.algorithms.wide.outline import Operator
-from cvx_sa.arrays import Array, Matrix, dense, scale_rows, square
+from cvx_sa.algorithms.wide.correlations import Operator, cholesky
+from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.rows.threads import Workers
 
 LARGEST_FACTOR = 4000  # the order of a dense matrix that may be formed
 LARGEST_ROOT = 2**28  # entries
-SLAB_ENTRIES = 2**19
+SLAB, PANEL = 512, 128  # rows of a dense root, and of its square, that are worked on at a time
 JITTER = 1e-11  # of the diagonal, so that a singular matrix has a factor
 # Costs, in multiplications inside a dense matrix product. The first two are for an entry of one product.
 DENSE, SPARSE, SCATTERED, CALL = 15, 50, 150, 3e6
@@ -48,62 +48,55 @@ class Factor:
     def inverse(self, unknowns: Array, extra: Array) -> Operator:
         """On some of its unknowns, with diag(extra) added; or with the last `extra`, if they are the same."""
         if self._last is None or not np.array_equal(self._last[0], unknowns):
+            self._last = None  # frees it first
             self._last = unknowns, self._factor(np.searchsorted(self.unknowns, unknowns), extra)
         return self._last[1]
 
     def _factor(self, own: Array, extra: Array) -> Operator:
         extra = extra + self._jitter[own]
         if len(self.unknowns) <= _rows(self._bends):
-            return _cholesky(self._gram.take(own, axis=0).take(own, axis=1), extra)
+            return cholesky(self._gram[np.ix_(own, own)], extra)
         root = self._root if len(own) == len(self.unknowns) else self._root[:, own]
         if len(own) <= root.shape[0]:
-            return _cholesky(self._square(root) + dense(self._P[own][:, own]), extra)
+            return cholesky(self._add_squares([root], dense(self._P[own][:, own])), extra)
         extra = extra + self._P.diagonal()[own]
-        outer = self._square(scale_rows(root.T, extra**-0.5))
-        inner = _cholesky(outer, 1 + 1e-14 * outer.diagonal())
+        slabs = (scale_rows(root.T[run], extra[run] ** -0.5) for run in _runs(len(own), sp.issparse(root)))
+        outer = self._add_squares(slabs, np.zeros((root.shape[0], root.shape[0])))
+        inner = cholesky(outer, 1 + 1e-14 * outer.diagonal())
         return lambda right: (right - root.T @ inner(root @ (right / extra))) / extra
 
     @functools.cached_property
     def _root(self) -> Matrix:
-        pieces = [bend.design.matrix(factors) for bend in self._bends for factors in bend.roots()]
         if self._bends[0].design.is_sparse:
-            return sp.vstack(list(map(sp.csr_array, pieces)), format="csr")
-        return pieces[0] if len(pieces) == 1 else np.vstack(list(map(dense, pieces)))
+            return sp.vstack(list(map(sp.csr_array, self._slabs())), format="csr")
+        return np.vstack(list(map(dense, self._slabs())))
 
     @functools.cached_property
     def _gram(self) -> Array:
-        """A slab of rows at a time, since the root is as large as the data."""
+        return self._add_squares(self._slabs(), dense(self._P))
 
-        def share(piece: tuple[Bend, slice]) -> Array:
-            bend = piece[0].on_rows(np.arange(piece[1].start, piece[1].stop))
-            return functools.reduce(np.add, (square(bend.design.matrix(factors)) for factors in bend.roots()))
+    def _slabs(self) -> Iterator[Matrix]:
+        """The root's rows, some at a time, since it is as large as the data."""
+        for bend in self._bends:
+            for run in _runs(bend.design.shape[1], bend.design.is_sparse):
+                own = bend.on_rows(np.arange(run.start, run.stop))
+                yield from map(own.design.matrix, own.roots())
 
-        pieces = [
-            (bend, rows)
-            for bend in self._bends
-            for rows in _slabs(bend.design.shape[1], len(self.unknowns), bend.design.is_sparse)
-        ]
-        return self._pool.sum(share, pieces) + self._P
+    def _add_squares(self, slabs: Iterable[Matrix], total: Array) -> Array:
+        """To the upper triangle. Threads share out its rows, so that there is one such matrix."""
 
-    def _square(self, tall: Matrix) -> Array:
-        return self._pool.sum(
-            lambda rows: square(tall[rows]), _slabs(tall.shape[0], tall.shape[1], sp.issparse(tall))
-        )
+        def add(slab: Matrix, start: int) -> None:
+            total[start : start + PANEL, start:] += dense(slab[:, start : start + PANEL].T @ slab[:, start:])
+
+        for slab in slabs:
+            self._pool.map(functools.partial(add, slab), range(0, len(total), PANEL))
+        return total
 
 
 def _rows(bends: list[Bend]) -> int:
     return sum(math.prod(bend.design.shape) for bend in bends)
 
 
-def _slabs(count: int, width: int, is_sparse: bool) -> list[slice]:
-    """An even number, to share among threads, unless one is small."""
-    pairs = 1 if is_sparse else -(-count // max(2 * width, 2 * SLAB_ENTRIES // width))
-    slabs = 2 * pairs if count * width > SLAB_ENTRIES // 2 else 1
-    return [slice(count * k // slabs, count * (k + 1) // slabs) for k in range(slabs)]
-
-
-def _cholesky(matrix: Array, diagonal: Array) -> Operator:
-    matrix[np.diag_indices_from(matrix)] += diagonal
-    lower = scipy.linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)[0]
-    solve = functools.partial(scipy.linalg.blas.dtrsv, lower, lower=True)  # cho_solve is slow on one vector
-    return lambda right: solve(solve(right), trans=1)
+def _runs(count: int, is_sparse: bool) -> list[slice]:
+    size = count if is_sparse else SLAB
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]

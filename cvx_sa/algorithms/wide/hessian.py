@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cvx_sa.algorithms.wide.bend import Bend
+from cvx_sa.algorithms.wide.correlations import Operator
 from cvx_sa.algorithms.wide.design import Design
 from cvx_sa.algorithms.wide.factor import Factor, factor_price
 from cvx_sa.algorithms.wide.objective import Objective, Point
-from cvx_sa.algorithms.wide.outline import Operator, Outline
+from cvx_sa.algorithms.wide.outline import Outline
 from cvx_sa.arrays import Array
 
 MOST_PRODUCTS = 500  # for one linear system
@@ -65,22 +66,12 @@ class Hessian:
     def solve(self, right: Array, free: Array, target: float) -> Array:
         """Moves the free unknowns until the residual's square, scaled by the diagonal, is below target."""
         solution, residual, kept = np.zeros_like(right), right * free, self._kept
-        unknowns, extra, price = self._unknowns[free], self.extra[free], factor_price(self.bends)
-        if not free.any():
+        if not free.any() or self._descend_cheaply(solution, residual, free, target) or not self._spend():
             return solution
-        old = self._old_factor(unknowns, price)
-        if kept.regret < price and (old or price > 2 * kept.patience):
-            precondition = old.inverse(unknowns, extra) if old else self._outlined(free)
-            most = int(min(price - kept.regret + FEW_PRODUCTS, MOST_PRODUCTS))
-            products = self._descend(solution, residual, precondition, free, target, most)
-            kept.regret += max(products - FEW_PRODUCTS, 0)
-            if products < most or kept.regret + 1 < price:
-                return solution
-            kept.patience = kept.patience if old else products
-        if self._spend():
-            kept.factor = Factor(self.bends, self.P, self.diagonal, self._unknowns, self._objective.pool)
-            kept.factored, kept.regret = self._curvatures, 0.0
-            self._descend(solution, residual, kept.factor.inverse(unknowns, extra), free, target, 50)
+        kept.factor = Factor(self.bends, self.P, self.diagonal, self._unknowns, self._objective.pool)
+        kept.factored, kept.regret = self._curvatures, 0.0
+        precondition = kept.factor.inverse(self._unknowns[free], self.extra[free])
+        self._descend(solution, residual, precondition, free, target, 50)
         return solution
 
     def guess(self, right: Array, free: Array) -> Array:
@@ -88,6 +79,21 @@ class Hessian:
         solution = np.zeros_like(right)
         solution[free] = self._outlined(free)(right[free])
         return solution
+
+    def _descend_cheaply(self, solution: Array, residual: Array, free: Array, target: float) -> bool:
+        """With an old factor or the outline. False if it is time for a new factor."""
+        kept, unknowns, price = self._kept, self._unknowns[free], factor_price(self.bends)
+        old = self._old_factor(unknowns, price)
+        if not (kept.regret < price and (old or price > 2 * kept.patience)):
+            return False
+        precondition = old.inverse(unknowns, self.extra[free]) if old else self._outlined(free)
+        most = int(min(price - kept.regret + FEW_PRODUCTS, MOST_PRODUCTS))
+        products = self._descend(solution, residual, precondition, free, target, most)
+        kept.regret += max(products - FEW_PRODUCTS, 0)
+        if products < most or kept.regret + 1 < price:
+            return True
+        kept.patience = kept.patience if old else products
+        return False
 
     def _old_factor(self, unknowns: Array, price: float) -> Factor | None:
         """If it is worth a try. At a kink, each row that has changed since costs a product."""

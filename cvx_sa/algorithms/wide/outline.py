@@ -1,16 +1,11 @@
-"""A cheap likeness of the Newton matrix, from two passes over the rows, and its inverse."""
-
-from collections.abc import Callable
+"""A cheap likeness of the Newton matrix, from one pass over the rows, and its inverse."""
 
 import numpy as np
-import scipy.sparse as sp
 
 from cvx_sa.algorithms.wide.bend import Bend
-from cvx_sa.algorithms.wide.correlations import MOST_COLUMNS
+from cvx_sa.algorithms.wide.correlations import MOST_COLUMNS, Operator
 from cvx_sa.algorithms.wide.design import Design
 from cvx_sa.arrays import Array
-
-Operator = Callable[[Array], Array]
 
 
 class Outline:
@@ -73,13 +68,13 @@ class Outline:
         known, correlations = table.correlations(columns, whole.pool)
         groups = [np.flatnonzero(held & (score == k)) for k in np.unique(score[held])]
         ridge = np.maximum(diagonal / variances - 1, 0)
-        blocks = [correlations.whitener(np.searchsorted(known, column[own]), ridge[own]) for own in groups]
-        root, order = sp.block_diag(blocks, format="csr"), np.concatenate(groups)
-        transposed, scales = root.T, np.sign(value[order]) / np.sqrt(variances[order])
+        inverses = [correlations.inverse(np.searchsorted(known, column[own]), ridge[own]) for own in groups]
+        scales = np.sign(value) / np.sqrt(variances)
 
         def solve(vector: Array) -> Array:
-            answer = vector / diagonal
-            answer[order] = scales * (transposed @ (root @ (scales * vector[order])))
+            answer, scaled = vector / diagonal, scales * vector
+            for own, inverse in zip(groups, inverses, strict=True):
+                answer[own] = scales[own] * inverse(scaled[own])
             return answer
 
         return solve

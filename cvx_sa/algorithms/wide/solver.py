@@ -52,10 +52,8 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
     memory = previous.memory if previous and isinstance(previous.memory, Memory) else Memory()
     guess = previous.x if previous and previous.status in (Status.OPTIMAL, Status.LIMIT) else model.start
     with workers(options.threads) as pool, np.errstate(all="ignore"):
-        objective, budget = (
-            Objective(model, Quiet(pool), memory.tables, memory.layouts),
-            Budget(monitor, rows),
-        )
+        objective = Objective(model, Quiet(pool), memory.tables, memory.layouts)
+        budget = Budget(monitor, rows)
         kept = memory.preconditioners(objective)
         newton = Newton(objective, budget.spend, kept)
         found, last = minimise(newton, memory.start(objective, guess), tol, budget)
@@ -77,10 +75,8 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
         status, message, gap = _status(objective, found, tol, budget.ended, kept)
         report = replace(monitor.report, gap=gap, message=message)
         terms = tuple(_term_result(objective, found.point, k) for k in range(len(model.terms)))
-        duals, memory = (
-            _duals(objective, found),
-            Memory.of(objective, found.point, kept, previous.x if previous else None),
-        )
+        duals = _duals(objective, found)
+        memory = Memory.of(objective, found.point, kept, previous.x if previous else None)
         return Result(status, found.point.x, found.point.value, duals, terms, report, memory)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.wide.correlations import MOST_COLUMNS, Correlations
+from cvx_sa.algorithms.wide.correlations import MOST_COLUMNS, AllCorrelations, Correlations
 from cvx_sa.arrays import Array, Matrix, dense, product
 from cvx_sa.rows.access import CsrReader
 from cvx_sa.rows.stored import Sums
@@ -18,6 +18,8 @@ from cvx_sa.rows.threads import Workers
 BLOCK_ENTRIES = 2**19  # and half as many of a dense matrix, which are read twice
 SAMPLE_ROWS = 500, 2000  # the least and the most, for correlations
 FEW_SAMPLE_ROWS = 32
+# With few columns, and this many rows for each, all pairs are correlated, on this many rows for each.
+FEW_COLUMNS, TALL, PAIRED_ROWS = 1000, 150, 50
 # The share of its entries that a table may copy. Dense data must not need much more memory than it has.
 SPARSE_COLUMNS, SPARSE_ROWS, DENSE = 0.7, 0.3, 1 / 6
 LONG_RUN = 256  # rows; a block of fewer from a matrix in Fortran order is slow to read
@@ -41,10 +43,11 @@ class Table:
         self._runs = list(itertools.starmap(slice, itertools.pairwise(self._ends.tolist())))
         self.shape = (int(self._ends[-1]), blocks[0].shape[1])[:: -1 if by_column else 1]
         self._held: tuple[Array, Table] | None = None
-        self._correlations: tuple[Array, Correlations] | None = None
+        self._correlations: tuple[Array, Correlations | AllCorrelations] | None = None
 
     @classmethod
-    def of(cls, matrix: Matrix) -> "Table":
+    def of(cls, matrix: Matrix, scores: int = 1) -> "Table":
+        """The blocks are small enough for this many scores a row."""
         if sp.issparse(matrix):
             by_column = matrix.format == "csc"
             lines = matrix.T if by_column else matrix.tocsr()
@@ -53,7 +56,8 @@ class Table:
         size, is_fortran = BLOCK_ENTRIES // 2, abs(matrix.strides[0]) < abs(matrix.strides[1])
         by_column = is_fortran and min(len(matrix), size / matrix.shape[1]) < LONG_RUN
         lines = matrix.T if by_column else matrix
-        return cls([lines[a:b] for a, b in _cuts(_line_sizes(lines), lines.shape[1], size)], by_column)
+        sizes = np.maximum(_line_sizes(lines), 8 * scores)
+        return cls([lines[a:b] for a, b in _cuts(sizes, lines.shape[1], size)], by_column)
 
     @property
     def room(self) -> float:
@@ -64,7 +68,7 @@ class Table:
 
     @functools.cached_property
     def off_centre(self) -> float:
-        """The most that a column's mean is of its spread, as in raw times. One of ten equal digits is constant."""
+        """The most that a column's mean is of its spread, unless it is constant to ten digits."""
         count, pool = self.shape[0], Workers()
         full = np.flatnonzero(self._column_sizes == count)
         if not len(full):
@@ -112,12 +116,18 @@ class Table:
         self._held = columns, self._columns(columns, pool)
         return self._held
 
-    def correlations(self, columns: Array, pool: Workers) -> tuple[Array, Correlations]:
+    def correlations(self, columns: Array, pool: Workers) -> tuple[Array, Correlations | AllCorrelations]:
         """Those of some sorted columns that include these, and which they are. They cost a few passes."""
+        count, width = self.shape
+        if self._correlations is None and count >= TALL * width and width <= FEW_COLUMNS:
+            size = min(count, SAMPLE_ROWS[0] + width)
+            starts = np.arange(PAIRED_ROWS * width // size + 1) % (count // size)
+            pairs = AllCorrelations(lambda k: self._sample(size, Workers(), starts[k]), len(starts), pool)
+            self._correlations = np.arange(width), pairs
         if self._correlations is None or not np.isin(columns, self._correlations[0], kind="table").all():
             kept, table = self.holding(columns, pool)
-            count, self._correlations = self.shape[0], None
-            size = min(count, int(np.clip(50 * count / len(kept), *SAMPLE_ROWS)))
+            self._correlations = None
+            size = min(count, int(np.clip(count * min(50 / len(kept), 0.05), *SAMPLE_ROWS)))
             sample = table._sample(size, pool)
             if len(kept) > MOST_COLUMNS:
                 kept, sample = columns, sample[:, np.searchsorted(kept, columns)]
@@ -136,8 +146,8 @@ class Table:
     def _columns(self, columns: Array, pool: Workers) -> "Table":
         return (self._lines if self.by_column else self._places)(columns, pool)
 
-    def _sample(self, size: int, pool: Workers) -> Matrix:
-        return self.rows(np.arange(size) * self.shape[0] // size, pool).matrix()
+    def _sample(self, size: int, pool: Workers, start: int = 0) -> Matrix:
+        return self.rows(start + np.arange(size) * self.shape[0] // size, pool).matrix()
 
     def _along(self, vectors: Array, put: Sink, pool: Workers, squared: bool) -> None:
         """Each line's inner product with each vector."""

@@ -38,8 +38,8 @@ class Probe:
         self.objective, self.point, self.loose = objective, point, loose
         if len(loose):
             self.designs = [each.design.on_unknowns(loose) for each in objective.sums]
-            kept = replace(kept, factor=None)  # its damping would hide things
-            hessian = Hessian(objective, point, loose, self.designs, 1e-15, lambda: True, kept)
+            kept.factor = None  # its damping would hide things
+            hessian = Hessian(objective, point, loose, self.designs, 1e-15, lambda: True, replace(kept))
             target = 1e-6 * residual[loose] ** 2 @ (1 / hessian.diagonal)
             self.step = hessian.solve(-residual[loose], np.ones(len(loose), dtype=bool), target)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cvx_sa.algorithms.wide.hessian import Preconditioners
-from cvx_sa.algorithms.wide.objective import Layout, Objective, Point, Tables
+from cvx_sa.algorithms.wide.layout import Layout, Tables
+from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.arrays import Array
 from cvx_sa.model import Term
 
