@@ -24,6 +24,7 @@ class Descent:
         self.stumbled = False  # whether some step has failed, or has had nothing to gain
         self._last: Proposal | None = None
         self._penalties = Prices()
+        self._restored: dict[int, float] = {}  # the excesses at which the last restoration began
         self._idle, self._least_decrease = 0, np.inf
 
     @property
@@ -59,7 +60,7 @@ class Descent:
         x, length = proposal.step.x, 1.0
         for attempt in range(1, attempts + 1):
             trial = estimator.evaluate(x, refresh or attempt > 1, centre, live=not last or attempt > 1)
-            rise = trial.merit(prices) - allowed
+            rise = np.inf if self._relapses(centre, trial) else trial.merit(prices) - allowed
             if rise <= (-SUFFICIENT * length * predicted if predicted > noise else 0.0):
                 caution.succeeded(proposal, length)
                 return estimator.accept(trial, centre)
@@ -73,6 +74,13 @@ class Descent:
             x = centre.x + length * proposal.move
         return estimator.restart(centre.x) if proposal.guesses_density or caution.damp() else None
 
+    def _relapses(self, centre: Centre, trial: Centre) -> bool:
+        """Whether it goes back to what took a restoration. A slack limit has no price to stop that."""
+        return any(
+            trial.excesses[bound] > max(excess / 2, centre.excesses[bound] + centre.scales[bound])
+            for bound, excess in self._restored.items()
+        )
+
     def _attempts(self, proposal: Proposal) -> int:
         """A failure of sampled kinks is better answered by new samples than by ever shorter steps."""
         if not (proposal.samples_kinks or (proposal.guesses_density and self.estimator.stage.final)):
@@ -82,6 +90,7 @@ class Descent:
     def _merit_prices(self, proposal: Proposal) -> Prices:
         if proposal.restoring != (self._penalties.objective == 0):
             self._penalties = Prices()
+            self._restored = proposal.centre.excesses if proposal.restoring else self._restored
         self._penalties = self._penalties.raised_to(proposal.prices, 2.0, ease=self.caution.steps <= 10)
         return replace(self._penalties, sums=proposal.prices.sums) if proposal.restoring else self._penalties
 
