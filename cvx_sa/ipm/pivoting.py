@@ -40,7 +40,7 @@ class Pivoting:
         lengths = np.sqrt(np.einsum("ij,ij,j->i", A, A, units**2))
         self.metric = gram(A, reciprocal(lengths) ** 2) + np.diag(1e-10 / units**2)  # says what is steepest
         self.bend = (kinks.P.diagonal() / self.metric.diagonal()).max()
-        self.is_bent = False  # whether curvature ended the last move, rather than a kink
+        self.stiffness = 1e6 * self.bend or 1.0  # the least curvature, in that metric, that kinks have added
 
         jitter = JITTER * (typical(kinks.c * reciprocal(lengths)) or 1.0) * lengths
         jitter *= np.random.default_rng(0).uniform(1, 2, len(A))
@@ -57,7 +57,7 @@ class Pivoting:
 
     def solve(self, tol: float, gap: float | None) -> Solution | None:
         is_jittered = True
-        for count in range(40 + 8 * len(self.x)):
+        for count in range(40 + 7 * len(self.x)):
             direction, slope = self._direction()
             if direction is not None and not self._move(direction, slope):
                 return None if self.bend else self.kinks.ray(direction, count)
@@ -82,12 +82,11 @@ class Pivoting:
             row, side = self.basis[j], np.sign(multipliers[j])
             self.sides[row], self.slopes[row] = side, self.limits[j] if side > 0 else 0.0
             self.basis[j], self.limits[j], multipliers[j] = FREE, 0.0, side * excess[j]
-            if not self.is_bent:
+            if not (self.bend and len(free)):
                 return side * edges[:, j], -excess[j]
             free = np.append(free, j)
         Z = edges[:, free]
-        metric = self.kinks.P + 1e-12 * self.bend * self.metric if self.is_bent else self.metric
-        amounts = lapack.dposv(Z.T @ metric @ Z, multipliers[free])[1]
+        amounts = lapack.dposv(Z.T @ (self.kinks.P + self.stiffness * self.metric) @ Z, multipliers[free])[1]
         return Z @ amounts, -multipliers[free] @ amounts
 
     def _move(self, direction: Array, slope: float) -> bool:
@@ -101,14 +100,16 @@ class Pivoting:
         bend = max(direction @ kinks.P @ direction, 0.0) if self.bend else 0.0
         k = (slopes + bend * steps if bend else slopes).searchsorted(0.0)
         before = slopes[k - 1] if k else slope
-        self.is_bent = k == len(steps) or before + bend * steps[k] >= 0
-        if not self.is_bent:
+        if k < len(steps) and before + bend * steps[k] < 0:
             step = max(steps[k], 0.0)
             self._hold(nearing[k])
         elif bend:
             step = -before / bend
         else:
             return False
+        if self.bend and step:
+            added = (-slope / step - bend) / (direction @ self.metric @ direction)
+            self.stiffness = max(min(added, self.stiffness), 1e-12 * self.bend)
         passed = nearing[:k]
         self.sides[passed] *= -1
         self.slopes[passed] = kinks.w[passed] - self.slopes[passed]

@@ -7,7 +7,7 @@ from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 
-TIES_PER_LIVE_ROW = (4, 64)  # at first, and once it is known that they have to be live
+TIES_PER_LIVE_ROW = (1, 64)  # at first, and once it is known that they have to be live
 EXACT_SQUARES_WIDTH = 80  # up to here, double precision costs less than the pass that would check single
 # Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
 WHOLE_SQUARES = ((32, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
