@@ -353,3 +353,14 @@ def test_a_slight_penalty_on_columns_that_nearly_cancel_hides_no_gain(always_wid
     with pytest.warns(UserWarning, match="stopped making progress"):
         value = problem.solve(solver=SA_IPM)
     assert value - np.linalg.lstsq(stacked, padded)[1][0] <= problem.solver_stats.extra_stats.gap
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_intercept_does_not_loosen_the_constraints_gap(always_wide, seed):
+    X, y = sample(60, 25, seed=seed)
+    w, b = cp.Variable(25), cp.Variable()
+    plain, shifted = (
+        cp.Problem(cp.Minimize(squares(X @ w + b, targets)), [cp.diff(w) >= 0.01]) for targets in (y, y + 1e5)
+    )
+    assert shifted.solve(solver=SA_IPM) == pytest.approx(exact(plain), rel=1e-8)
+    assert shifted.status == cp.OPTIMAL

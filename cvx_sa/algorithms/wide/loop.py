@@ -80,12 +80,12 @@ def measure(objective: Objective, point: Point) -> Measured:
     gradient = objective.gradient(point)
     residual = objective.residual(point.x, gradient)
     violation, repair = objective.violation(point)
-    descent, slack = objective.descent_left(point, residual), sum(each.slack for each in point.readings)
-    if not np.isfinite(point.value + descent + slack + repair):
-        return Measured(
-            point, gradient, residual, np.inf, 0.0, violation if np.isfinite(point.value) else np.inf, 1.0
-        )
-    return Measured(point, gradient, residual, descent, slack + repair, violation, objective.scale(point))
+    descent = objective.descent_left(point, residual)
+    slack = objective.strictness(point) * (sum(each.slack for each in point.readings) + repair)
+    if np.isfinite(point.value + descent + slack):
+        return Measured(point, gradient, residual, descent, slack, violation, objective.scale(point))
+    violation = violation if np.isfinite(point.value) else np.inf  # outside a domain
+    return Measured(point, gradient, residual, np.inf, 0.0, violation, 1.0)
 
 
 def minimise(newton: Newton, point: Point, tol: float, budget: Budget) -> tuple[Measured, Measured]:

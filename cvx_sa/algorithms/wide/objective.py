@@ -197,6 +197,18 @@ class Objective:
         length = min(float(self._curvatures @ point.x**2), 100 * self._largest)
         return max(abs(point.value), FLOOR * (length + 2 * point.size))
 
+    def strictness(self, point: Point) -> float:
+        """What the gap's sharp parts are multiplied by, so that the scale's floor does not excuse them.
+
+        The floor is far above the value where a large intercept cancels the targets' mean. Rounding in the
+        scores moves a kinked loss by that much, but a smooth one only by its slopes.
+        """
+        if not all(each.is_constraint for _, each in self.kinked) or len(self.kinked) == len(self.sums):
+            return 1.0
+        scale = self.scale(point)
+        sharp = max(abs(point.value), np.sqrt(FLOOR * scale * point.size), FLOOR * scale)
+        return scale / sharp if sharp else 1.0
+
     def descent_left(self, point: Point, residual: Array) -> float:
         """A bound on how far the merit can fall within reach.
 
@@ -213,9 +225,8 @@ class Objective:
         if not (self.P.nnz and self.P.nnz == np.count_nonzero(ridge)):
             return in_ball(scaled.sum())
         held = ridge > 0
-        return min(
-            in_ball(scaled.sum()), np.sum(squares[held] / ridge[held]) / 2 + in_ball(scaled[~held].sum())
-        )
+        sharp = self.strictness(point) * np.sum(squares[held] / ridge[held]) / 2
+        return min(in_ball(scaled.sum()), sharp + in_ball(scaled[~held].sum()))
 
     def has_fled(self, point: Point) -> bool:
         """Whether x is so large that rounding in the scores would swamp the objective."""
