@@ -22,6 +22,8 @@ from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.extension import widened
+from cvx_sa.losses.log_sum_exp import LogSumExp
+from cvx_sa.losses.logistic import Logistic
 from cvx_sa.losses.rounding import Rounded
 from cvx_sa.model import Model, Term
 from cvx_sa.rows.stored import Rows
@@ -55,6 +57,14 @@ class Estimator:
             tracker.begin_stage(
                 self.rows(tracker).count, first, stage.final, partial(self._some_scores, tracker, x)
             )
+
+    def noise(self, centre: Centre, scale: float) -> float:
+        """What the stage's sampling leaves in doubt. `scale` is the objective's magnitude at the start.
+
+        A classifier's sample may be separable, so a loss that falls there is no sign of precision.
+        """
+        classifies = all(isinstance(each.original.loss, Logistic | LogSumExp) for each in self.trackers)
+        return self.stage.noise * max(centre.magnitude, scale if classifies else 1e-6 * scale)
 
     def on(self, stage: Stage) -> "Estimator":
         """The same trackers on other rows."""
