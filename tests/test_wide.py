@@ -360,7 +360,8 @@ def test_a_large_intercept_does_not_loosen_the_constraints_gap(always_wide, seed
     X, y = sample(60, 25, seed=seed)
     w, b = cp.Variable(25), cp.Variable()
     plain, shifted = (
-        cp.Problem(cp.Minimize(squares(X @ w + b, targets)), [cp.diff(w) >= 0.01]) for targets in (y, y + 1e5)
+        cp.Problem(cp.Minimize(squares(X @ w + b, targets)), [cp.diff(w[:6]) >= 0])
+        for targets in (y, y + 1e6)
     )
     assert shifted.solve(solver=SA_IPM) == pytest.approx(exact(plain), rel=1e-8)
     assert shifted.status == cp.OPTIMAL

@@ -70,7 +70,7 @@ class Correlations:
                 self._candidates[start:stop, rank] = np.where(is_real, best, -1)
                 strengths[lines, best] = 0
 
-        pool.map(fill, range(0, width, SLAB))
+        pool.map(fill, range(0, width, SLAB)[::-1])  # the longest first
 
     def inverse(self, columns: Array, ridge: Array) -> Operator:
         root = self.whitener(columns, ridge)

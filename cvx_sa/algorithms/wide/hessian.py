@@ -58,6 +58,7 @@ class Hessian:
         ):
             kept.outline, kept.outlined = self._new_outline(whole, designs), self._curvatures
         self._outline = kept.outline
+        self._last: tuple[Array, Operator] | None = None
         self.diagonal = self._outline.diagonal(unknowns) + self.P.diagonal() + self.extra
 
     def times(self, direction: Array) -> Array:
@@ -105,9 +106,10 @@ class Hessian:
         )
 
     def _outlined(self, free: Array) -> Operator:
-        return self._outline.inverse(
-            self._unknowns[free], (self.P.diagonal() + self.extra)[free], self._whole
-        )
+        if self._last is None or not np.array_equal(self._last[0], free):
+            extra = (self.P.diagonal() + self.extra)[free]
+            self._last = free.copy(), self._outline.inverse(self._unknowns[free], extra, self._whole)
+        return self._last[1]
 
     def _descend(
         self, solution: Array, residual: Array, precondition: Operator, free: Array, target: float, most: int

@@ -147,6 +147,6 @@ def _forcing(objective: Objective, now: Measured, tol: float) -> float:
         return 0.1
     # Under a ridge, the gap is quadratic in the residual.
     is_square = objective.P.nnz and objective.descent_left(now.point, now.residual / 10) < now.descent / 90
-    enough = (0.2 * tol / error) ** (0.5 if is_square else 1)
+    enough = (0.5 * tol / error) ** (0.5 if is_square else 1)
     # A Newton step can square the error, so that may be aimed for if it ends the solve.
     return min(0.1, enough if enough >= error else max(error**0.5, enough))

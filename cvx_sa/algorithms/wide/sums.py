@@ -40,8 +40,10 @@ class SmoothSum:
     def read(self, z: Array, move: Array | None = None, length: float = 0.0) -> Reading:
         def share(rows: slice) -> Array:
             own = z[:, rows] if move is None else z[:, rows] + length * move[:, rows]
-            values, slopes = self._losses(own, rows)
-            rate = 0.0 if move is None else np.einsum("kn,kn->", slopes, move[:, rows])
+            values, slopes = self._chunk(rows).losses(self._shaped(own))
+            if self.loss.positive_domain:  # a whole power's formula is finite beyond its pole
+                values[own[0] < 0] = np.inf
+            rate = 0.0 if move is None else np.einsum("kn,kn->", np.atleast_2d(slopes), move[:, rows])
             return np.array([values.sum(), np.abs(values).sum(), rate])
 
         total, size, rate = self.design.pool.sum(share, self.design.bands).tolist()
@@ -53,7 +55,7 @@ class SmoothSum:
 
     def gradient(self, z: Array) -> Array:
         return self.design.adjoint(
-            self._filled(np.empty_like(z), lambda rows: self._losses(z[:, rows], rows)[1])
+            self._filled(np.empty_like(z), lambda rows: self._slopes(z[:, rows], rows))
         )
 
     def scores_and_gradient(self, x: Array) -> tuple[Array, Array]:
@@ -67,7 +69,7 @@ class SmoothSum:
         z = np.empty(design.shape)
 
         def turn(moves: Array, rows: slice) -> Array:
-            return self._losses(np.add(moves, self.offset[:, rows], out=z[:, rows]), rows)[1]
+            return self._slopes(np.add(moves, self.offset[:, rows], out=z[:, rows]), rows)
 
         return z, self.design.there_and_back(x, turn)
 
@@ -99,11 +101,10 @@ class SmoothSum:
     def loss(self) -> Any:
         return self.term.loss
 
-    def _losses(self, z: Array, rows: slice) -> tuple[Array, Array]:
-        values, slopes = self._chunk(rows).losses(self._shaped(z))
-        if self.loss.positive_domain:  # a whole power's formula is finite beyond its pole
-            values[z[0] < 0] = np.inf
-        return values, np.atleast_2d(slopes)
+    def _slopes(self, z: Array, rows: slice) -> Array:
+        weight = self.weight[rows] if isinstance(self.weight, np.ndarray) else self.weight
+        tilt = self.term.tilt if isinstance(self.term.tilt, float) else self._chunk(rows).tilt
+        return weight * self.loss.slope(z) + tilt
 
     def _chunk(self, rows: slice) -> Chunk:
         return Chunk(self.term, cast(Rows, self.term.rows).slice(rows.start, rows.stop))

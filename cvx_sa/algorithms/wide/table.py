@@ -68,7 +68,7 @@ class Table:
 
     @functools.cached_property
     def off_centre(self) -> float:
-        """The most that a column's mean is of its spread, unless it is constant to ten digits."""
+        """The most that a column's mean is of its spread, if over 10. Ten equal digits make a constant."""
         count, pool = self.shape[0], Workers()
         full = np.flatnonzero(self._column_sizes == count)
         if not len(full):
@@ -76,8 +76,8 @@ class Table:
         table = self._columns(full, pool) if self.is_sparse else self
         sample = dense(table._sample(min(count, FEW_SAMPLE_ROWS), pool))
         means, spreads = np.abs(sample.mean(axis=0)), sample.std(axis=0)
-        varies = spreads > 1e-10 * means
-        return float(np.max(means[varies] / spreads[varies], initial=0.0))
+        is_far = (10 * spreads < means) & (means < 1e10 * spreads)
+        return float(np.max(means[is_far] / spreads[is_far], initial=0.0))
 
     def times(self, vectors: Array, put: Sink, pool: Workers, squared: bool) -> None:
         """X @ v for each row v of `vectors`. `squared` squares the entries of X."""
