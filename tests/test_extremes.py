@@ -137,7 +137,7 @@ def test_a_far_part_and_a_fit_do_not_hide_one_another(name, rows, share):
     assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)
     assert problem.status == cp.OPTIMAL
     for each in problem.constraints:
-        assert np.all(each.residual <= 1e-6 * np.abs(each.args[0].value))
+        assert np.all(np.abs(each.residual) <= 1e-6 * np.abs(each.args[0].value))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -188,7 +188,7 @@ def test_a_point_that_is_moved_off_an_edge_is_measured_again(monkeypatch):
     assert problem.solver_stats.extra_stats.gap == pytest.approx(moved - least, rel=0.1)
 
 
-@pytest.mark.parametrize("seed", [2])
+@pytest.mark.parametrize("seed", [2, 11, 54])
 def test_a_logarithm_in_a_limit_with_heavy_tails(seed):
     """The limit has room for one row on the edge, and no price while no row is near it."""
     recipe = replace(draw_recipe(seed), loss="log", role="limit", rows=3001, hard=("heavy tails",))

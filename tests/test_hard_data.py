@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.random_models import HARD, RandomModel, Recipe, draw_recipe, judge
+from benchmarks.realistic_models import judge_realistic
 from cvx_sa import SA_IPM
 
 KINDS = {
@@ -171,3 +172,9 @@ def test_a_minute_of_unix_times_is_refused_with_a_remedy_that_works():
     with pytest.raises(cp.SolverError, match="subtract its mean"):
         solve(X)
     assert solve(centred) == pytest.approx(np.linalg.lstsq(centred, y - y.mean())[1][0], rel=1e-8)
+
+
+@pytest.mark.parametrize("seed", [*range(12), 33, 1412, 7128])
+def test_models_with_realistic_structure(seed):
+    verdict = judge_realistic(seed, most_rows=2500)
+    assert verdict.solved, verdict

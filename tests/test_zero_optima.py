@@ -4,6 +4,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 
+from benchmarks.realistic_models import realistic_model
 from cvx_sa import SA_IPM
 
 ROWS = 2500
@@ -114,3 +115,11 @@ def test_a_smooth_risk_limited_to_zero_finds_the_best_hedge(risk, limit):
     w = cp.Variable(5, nonneg=True)
     constraints = [SMOOTH_RISKS[risk](returns @ w) <= limit, cp.sum(w) == 1]
     assert solved(-returns.mean(axis=0) @ w, constraints).value == pytest.approx(-0.01, rel=1e-7)
+
+
+def test_the_worst_loss_is_least_with_cash_or_nothing_held():
+    """Its steps come ever nearer to zero, where all the rows tie."""
+    problem, _, description = realistic_model(3062, most_rows=60_000)
+    assert "cash, idle money, box, worst" in description
+    assert problem.solve(solver=SA_IPM) == pytest.approx(0, abs=1e-15)
+    assert problem.status == cp.OPTIMAL

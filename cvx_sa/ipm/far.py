@@ -35,13 +35,14 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
     program, is_step = start.form.program, start.form.program.origin is not None
     # A step is already in the units of its origin, unless that is a first guess which must be made feasible.
     is_guess = verdict.status is Status.INFEASIBLE and start.judge.gap is None and not program.hinges
-    if is_step and not is_guess and verdict.status not in (Status.OPTIMAL, Status.UNBOUNDED):
+    ran_away = verdict.status is Status.INACCURATE and FAR < start.point.x_size < FAR**3
+    if is_step and not (is_guess or ran_away) and verdict.status not in (Status.OPTIMAL, Status.UNBOUNDED):
         return first
     focus = _focus(path, found)
     if focus is None and (found.status in (Status.OPTIMAL, Status.LIMIT) or _is_proven(path, found.status)):
         return first
     if is_step and verdict.status is Status.UNBOUNDED:  # damping answers it sooner
-        return start, replace(verdict, status=Status.FAILED)
+        return start, replace(verdict, is_doubtful=True)
     inverses, is_contradicted = [], False
     units = _units(path, found.status, start.form.columns) if focus is None else focus
     # With a fair answer in hand, an x that keeps growing is only drifting along a face of optima.
@@ -56,7 +57,12 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
         is_settled = norm(np.log(units / before)) < np.log(FAR)
         is_contradicted |= found.status in {Status.OPTIMAL, Status.UNBOUNDED} - {verdict.status}
         if found.status is Status.OPTIMAL and (is_settled or focus is None):
-            is_final = verdict.status is Status.OPTIMAL or _is_no_mirage(start, (path, found), attempt)
+            is_final = (
+                verdict.status is Status.OPTIMAL
+                or is_step
+                and ran_away
+                or _is_no_mirage(start, (path, found), attempt)
+            )
         elif found.status in CERTIFICATES:
             is_final = verdict.status in CERTIFICATES and _is_proven(path, found.status)
         elif found.status is Status.INACCURATE:

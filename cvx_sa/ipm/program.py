@@ -206,3 +206,4 @@ class Solution:
     mu: float
     iterations: int
     places: Array | None = None  # the Place of each unknown, for a warm start
+    is_doubtful: bool = False  # a step's ray that other units could overturn

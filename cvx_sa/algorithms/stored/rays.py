@@ -65,13 +65,17 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
 
 def has_endless_tail(estimator: Estimator, proposal: Proposal) -> bool:
     """Each Newton step divides an exponential tail by e. On a power's tail the steps themselves grow."""
-    powers = any(getattr(tracker.original.loss, "positive_domain", False) for tracker in estimator.trackers)
-    return _falls_far_beyond(estimator, proposal, 1e9 if powers else 30)
+    return _falls_far_beyond(estimator, proposal, 1e9 if _has_slow_tail(estimator) else 30)
 
 
 def falls_without_limit(estimator: Estimator, proposal: Proposal) -> bool:
     """As a logarithm does, although along no ray does it fall at a steady rate."""
-    return _falls_far_beyond(estimator, proposal, 1e15, by=10 * proposal.decrease)
+    return _has_slow_tail(estimator) and _falls_far_beyond(estimator, proposal, 1e15, 10 * proposal.decrease)
+
+
+def _has_slow_tail(estimator: Estimator) -> bool:
+    """Whether some loss is a logarithm or a power. Far out, any other is linear or flat."""
+    return any(getattr(tracker.original.loss, "positive_domain", False) for tracker in estimator.trackers)
 
 
 def _falls_far_beyond(estimator: Estimator, proposal: Proposal, steps: float, by: float = 0.0) -> bool:

@@ -37,6 +37,7 @@ from cvx_sa.rows.threads import Workers, workers
 MAX_SAMPLE_STEPS = 24
 MAX_STEPS = 200
 MAX_HALVINGS = 8
+DUST = 1e-12
 NO_MINIMISER = (
     "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
     " that the data is separable, in whole or in part. A penalty or bounds will give it one."
@@ -71,6 +72,7 @@ class Search:
         self.centre: Centre | None = None  # the same, once it is folded on all rows
         self.proposal: Proposal | None = None  # the latest on all rows
         self.guide: Guide | None = None  # for the next solve
+        self._has_swept = False
 
     def run(self, previous: Result | None) -> Result:
         small, guess, memory = self.model.small, self.model.start, None
@@ -102,8 +104,6 @@ class Search:
     def _enter(self, start: Array, settled: Centre) -> Centre:
         """The first centre on more rows, pulled back towards the start if the last sample overfitted."""
         estimator = self.estimator
-        if all(0 < np.abs(self.x[term.columns]).max(initial=0) < 1e-15 for term in self.model.terms):
-            self.x = start  # steps back towards the origin never reach it, and only there do its ties show
         try:
             centre = estimator.restart(self.x)
         except OverflowError:  # a sample's last step is taken on trust
@@ -125,7 +125,7 @@ class Search:
         estimator, descent = self.estimator, Descent(self.estimator, 1e-6)
         for steps in range(MAX_SAMPLE_STEPS):
             self.judge.note_scale(centre)
-            self.x, noise = centre.x, estimator.stage.noise * max(centre.magnitude, 1e-6 * self.judge.scale)
+            self.x, noise = centre.x, estimator.noise(centre, self.judge.scale)
             proposal = descent.propose(centre, 0.01 * noise or None)
             self._record(centre := proposal.centre, proposal, np.inf)
             if proposal.decrease == np.inf or (proposal.restoring and proposal.decrease < 1e-3):
@@ -186,7 +186,7 @@ class Search:
         is_refuted = step.status == Status.INFEASIBLE and judge.residual(centre) > self.tol
         if is_refuted or judge.proves_infeasible(proposal):
             return outcome.infeasible(estimator, step.duals, proposal)
-        if step.status == Status.UNBOUNDED and not judge.has_floor:
+        if step.status == Status.UNBOUNDED and not (judge.has_floor or step.solution.is_doubtful):
             return self._unless_feasible() or outcome.unbounded(estimator, step.x, step.duals)
         if step.status not in (Status.OPTIMAL, Status.INACCURATE):
             return self._short_of_tolerance(centre)
@@ -207,6 +207,11 @@ class Search:
         if self.judge.is_nearly_solved(centre):
             status = Status.INACCURATE if self.tol else Status.LIMIT
             return self._result(status, ROUNDED)
+        # Steps towards zero never reach it, and only there do its ties show and its cones hold.
+        swept = np.clip(centre.x * (np.abs(centre.x) > DUST), centre.small.lower, centre.small.upper)
+        if not self._has_swept and (swept != centre.x).any():
+            self._has_swept = True
+            return self._finish(self.estimator.restart(swept), None)
         return self._unless_feasible() or self._result(Status.FAILED, STALLED)
 
     def _unless_feasible(self) -> Result | None:
