@@ -365,3 +365,14 @@ def test_a_large_intercept_does_not_loosen_the_constraints_gap(always_wide, seed
     )
     assert shifted.solve(solver=SA_IPM) == pytest.approx(exact(plain), rel=1e-8)
     assert shifted.status == cp.OPTIMAL
+
+
+def test_a_multinomial_whose_ridge_hardly_holds_its_large_columns(always_wide):
+    instance = make("multinomial", rows=400, features=30)
+    instance.X = instance.X * np.where(np.arange(30) % 2, 1e4, 1.0)
+    problem, w = instance.problem()
+    problem.solve(solver=SA_IPM)
+    peer = LogisticRegression(solver="newton-cholesky", tol=1e-12, fit_intercept=False)
+    theirs = peer.fit(instance.X, instance.y).coef_.T
+    assert problem.status == cp.OPTIMAL
+    assert instance.objective(w.value) == pytest.approx(instance.objective(theirs), rel=1e-8)

@@ -138,11 +138,11 @@ class Hessian:
 
     def _new_outline(self, whole: list[Bend], designs: list[Design]) -> Outline:
         """Of all unknowns, where that reads no more data, since it then serves later working sets too."""
-        small, bends, unknowns = self._objective.small, self.bends, self._unknowns
+        size, unknowns = self._objective.small.size, self._unknowns
         reads_all = all(a.design.entries == b.entries for a, b in zip(whole, designs, strict=True))
-        if reads_all and small.size > len(unknowns) > small.size / 10 and not self._objective.kinked:
-            bends, unknowns = _restricted(whole, [bend.design for bend in whole]), np.arange(small.size)
-        return Outline(bends, unknowns, self._is_loose(unknowns))
+        if reads_all and size > len(unknowns) > size / 10 and not self._objective.kinked:
+            return Outline(_restricted(whole, [bend.design for bend in whole]), np.arange(size), False)
+        return Outline(self.bends, unknowns, self._is_loose(unknowns))
 
     def _is_loose(self, unknowns: Array) -> bool:
         """Whether no kink or bound can fix any of them."""
