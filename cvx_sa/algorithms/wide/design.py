@@ -97,8 +97,8 @@ class Design:
     @property
     def bands(self) -> list[slice]:
         """Runs of rows whose scores fit in a near cache."""
-        count = self.shape[1]
-        pieces = 2 * round(self.shape[0] * count / BAND_ENTRIES / 2) or 1
+        scores, count = self.shape
+        pieces = 4 * (scores * count // (4 * BAND_ENTRIES)) or 1  # a few are not worth the threads
         return [slice(count * k // pieces, count * (k + 1) // pieces) for k in range(pieces)]
 
     def signs(self, rows: slice) -> Array:
