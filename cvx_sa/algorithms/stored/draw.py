@@ -34,6 +34,10 @@ class Request:
     steepness: float = np.inf  # γ in the choice of live rows; ∞ takes just the nearest
     step: Array | None = None  # a direction in θ along which to measure the largest strain
 
+    @property
+    def precision(self) -> type:
+        return np.float32 if self.single else np.float64
+
 
 class Draw:
     """In one chunk, which begins at row `start` of `total`."""
@@ -86,7 +90,7 @@ class Draw:
 
     def _gram(self, chunk: Chunk, curvature: Array | Curvature, weight: Array) -> Array | Paired:
         compact = paired(chunk, curvature, weight) if isinstance(curvature, Curvature) else None
-        return compact or chunk.gram(curvature, weight, np.float32 if self.request.single else np.float64)
+        return compact or chunk.gram(curvature, weight, self.request.precision)
 
     @cached_property
     def _bends(self) -> tuple[Array, Array | Curvature]:

@@ -93,8 +93,8 @@ def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, star
 
 def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> Summary:
     chunk, loss = Chunk(request.term, batch), request.term.loss
-    draws = request.curvature_rows or request.live_rows or request.sketch is not None
-    if isinstance(loss, Square) and not draws and (summary := _fold_squares(request, chunk)):
+    takes_all = request.curvature_rows in (0, np.inf) and request.sketch is None and not request.plain
+    if isinstance(loss, Square) and takes_all and (summary := _fold_squares(request, chunk)):
         return summary
     z = chunk.scores(request.theta)
     found = _sums(request, chunk, z)
@@ -103,7 +103,7 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
         found["excess"] = max(float(z.max()), 0.0)
     if request.step is not None and isinstance(loss, SmoothLoss):
         found["strain"] = float(loss.strain(z, chunk.moves(request.step[None])[0]).max())
-    if draws:
+    if request.curvature_rows or request.live_rows or request.sketch is not None:
         draw = Draw(request, chunk, z, found["typical_score"], start, total_rows)
         found["unevenness"] = draw.unevenness()
         if request.curvature_rows:
@@ -144,7 +144,10 @@ def _fold_squares(request: Request, chunk: Chunk) -> Summary | None:
     size = np.sqrt(spread / chunk.count)
     typical = size + np.sqrt(np.dot(offset, offset) / chunk.count) + request.summand
     sensitivity = 2 * weight * chunk.count * size * typical
-    return Summary(weight * spread, 2 * weight * adjoint, weight * spread, sensitivity, spread, typical)
+    hessian = chunk.gram(np.full(1, 2.0), weight, request.precision) if request.curvature_rows else None
+    return Summary(
+        weight * spread, 2 * weight * adjoint, weight * spread, sensitivity, spread, typical, hessian
+    )
 
 
 def _add(first: Any, second: Any) -> Any:
