@@ -106,3 +106,10 @@ def test_heavy_tails_after_a_rounded_pilot_leave_most_rows_folded(monkeypatch):
     problem, _ = make("svm", rows=16_000, features=tracker.SOFT_PILOT_WIDTH, heavy_tails=True).problem()
     problem.solve(solver=cvx_sa.SA_IPM)
     assert problem.status == cp.OPTIMAL and 0 < max(counts) < 8000
+
+
+def test_the_rows_of_an_indexed_variable_stay_sparse():
+    rng, w = np.random.default_rng(0), cp.Variable(150)
+    groups, y = rng.integers(0, 150, 30_000), rng.normal(size=30_000)
+    cp.Problem(cp.Minimize(cp.sum(w)), [w[groups] >= y]).solve(solver=cvx_sa.SA_IPM)
+    assert w.value == pytest.approx([y[groups == group].max() for group in range(150)], abs=1e-6)

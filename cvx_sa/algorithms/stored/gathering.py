@@ -50,9 +50,12 @@ def gather(tracker: Tracker, rows: Rows, request: Request, chosen: Candidates, f
 
 def _is_large(term: Term, live: Rows) -> bool:
     width = len(term.columns)
-    is_dense = not any(map(sp.issparse, live.arrays.values()))
     is_screened = isinstance(term.loss, Hinge | Nonpositive) and width > LEAST_LAZY_WIDTH
-    return is_dense and is_screened and live.count * width > LARGE_ENTRIES
+    if not (is_screened and live.count * width > LARGE_ENTRIES) or any(
+        map(sp.issparse, live.arrays.values())
+    ):
+        return False
+    return not sp.issparse(_jacobian(term, live, np.arange(1)))  # as it is for an indexed variable
 
 
 def _weights_and_scores(term: Term, theta: Array, batch: Batch, start: int) -> Sums:
