@@ -147,7 +147,8 @@ def regression(draw: Draw):
     constraints = (
         [w >= 0] if draw.has("signs", 0.1) else [cp.diff(w[:3]) >= 0] if draw.has("order", 0.1) else []
     )
-    major, minor = group[rows] == group[rows][0], group[rows] != group[rows][0]
+    major = np.append(group[rows][:-1] == group[rows][0], False)
+    minor = ~major
     if draw.has("parity", 0.15):
         constraints.append(cp.abs(cp.mean(z[major]) - cp.mean(z[minor])) <= draw.pick(0, 0.05))
     if draw.has("budget", 0.15):

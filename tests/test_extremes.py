@@ -147,6 +147,23 @@ def test_a_step_that_rounds_a_constant_away_promises_nothing():
     assert problem.status == cp.OPTIMAL_INACCURATE
 
 
+@pytest.mark.parametrize("rows", [20, 2000])
+@pytest.mark.parametrize("dust", [-1e-13, 1e-17])
+def test_limits_that_carry_the_noise_of_another_solve(dust, rows):
+    X, _, w = table(rows)
+    risk, rules = cp.Minimize(cp.cvar(X @ w, 0.9)), [w >= 0, cp.sum(w) == 1]
+    expected = cp.Problem(risk, [*rules, w[0] + w[1] <= 0]).solve(solver=cp.CLARABEL)
+    problem = cp.Problem(risk, [*rules, w[0] + w[1] <= dust])
+    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)
+    assert problem.status == cp.OPTIMAL
+
+
+def test_a_faint_row_that_no_unknown_can_mend_is_infeasible():
+    w = cp.Variable(3)
+    problem = cp.Problem(cp.Minimize(cp.norm(w - 1)), [np.array([[1, 1, 1], [0, 0, 0]]) @ w <= [1, -1e-13]])
+    assert problem.solve(solver=SA_IPM) == np.inf
+
+
 def test_a_step_from_within_rounding_of_a_cones_apex():
     h = np.array([2.17550763e-21, 5.08992574e-21, 2.17555933e-21])
     G, q = -np.diag([1, 2**0.5, 1]), [0.27, -0.8, 0.27]

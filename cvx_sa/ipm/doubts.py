@@ -8,6 +8,7 @@ does not, its unknowns are taken for dust and set to zero. A part is lost if tha
 from collections.abc import Callable
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.program import ROUNDING, Program, Solution
@@ -21,12 +22,20 @@ def unless_doubtful(program: Program, solution: Solution | None, tol: float) -> 
     return None if lost_costs(program, solution, tol).any() else solution
 
 
-def loses_constraints(program: Program, x: Array, tol: float) -> bool:
+def loses_constraints(program: Program, x: Array, tol: float, forgiving: bool = False) -> bool:
+    """`forgiving` allows each unknown an error within `tol` of the largest row that it is in.
+
+    That is for data that are infeasible by their own noise, as with w >= 0 and w = −1e-12 from another solve.
+    """
     if not len(program.h):
         return False
     share, origin = _share(tol), 0.0 * x if program.origin is None else program.origin
     sizes, cones, linear = abs(program.G), program.cones, program.cones.zero + program.cones.nonneg
     h, noise = program.h + program.G @ origin, INHERITED * (sizes @ np.abs(origin))
+    if forgiving:
+        entries, reach = sp.coo_array(sizes), np.zeros(program.size)
+        np.maximum.at(reach, entries.col, (sizes @ np.abs(origin + x))[entries.row] / entries.data)
+        noise += max(tol, 1e-8) * (sizes @ reach)
     joined = [hinges.row for hinges in program.hinges if hinges.row is not None]
 
     def failing(x: Array) -> Array:
@@ -55,7 +64,7 @@ def lost_costs(program: Program, solution: Solution, tol: float) -> Array:
     is_tested = (curvature == 0) | (p.origin is None)  # in a step, a curved unknown's slope vanishes
     for hinges in p.hinges:
         is_tested[hinges.columns] = False
-    if not (len(p.h) and p.q[is_tested].any()):
+    if not (len(p.h) and (p.origin is None or p.q[is_tested].any())):
         return np.full(p.size, False)
     share, slopes, sizes = _share(tol), p.q + p.P @ solution.x, abs(p.G).T
     own = np.abs(p.q) + p.l1 + abs(p.P) @ np.abs(solution.x)
@@ -69,7 +78,9 @@ def lost_costs(program: Program, solution: Solution, tol: float) -> Array:
         return is_tested & (errors > share * (own + sizes @ np.abs(z))) & (errors * room > least)
 
     lost = _beyond_dust(failing, sizes, solution.duals.z, 0.0)
-    return lost & p.q[lost].any()
+    # Near an optimum of zero, the slopes of squares are dust as well.
+    is_clear = abs(solution.objective - solution.dual_objective) < share * abs(solution.objective)
+    return lost & (p.q[lost].any() or is_clear and slopes[lost].any())
 
 
 def rounds_off_constants(program: Program, x: Array) -> bool:

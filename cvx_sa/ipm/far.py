@@ -15,8 +15,8 @@ from cvx_sa.ipm.auxiliary import constraints_only
 from cvx_sa.ipm.doubts import loses_constraints, lost_costs
 from cvx_sa.ipm.path import Path
 from cvx_sa.ipm.point import norm
-from cvx_sa.ipm.presolve import balance
-from cvx_sa.ipm.program import ORIGIN_SHARE, Program, Solution, Status
+from cvx_sa.ipm.presolve import balance, presolve
+from cvx_sa.ipm.program import ORIGIN_SHARE, Duals, Program, Solution, Status
 from cvx_sa.ipm.scaling import FAINT, rescale
 
 FAR = 1e4  # an x this many times the guess at its size shows that the guess was bad
@@ -32,17 +32,12 @@ Attempt = tuple[Path, Solution]
 def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
     """The first answer, unless other units give one that is beyond doubt."""
     (path, found), (start, verdict) = first, first
-    program, is_step = start.form.program, start.form.program.origin is not None
-    # A step is already in the units of its origin, unless that is a first guess which must be made feasible.
-    is_guess = verdict.status is Status.INFEASIBLE and start.judge.gap is None and not program.hinges
-    ran_away = verdict.status is Status.INACCURATE and FAR < start.point.x_size < FAR**3
-    if is_step and not (is_guess or ran_away) and verdict.status not in (Status.OPTIMAL, Status.UNBOUNDED):
-        return first
+    if _is_left_to_the_search(*first):
+        is_doubtful = verdict.status is Status.UNBOUNDED and not _is_proven(start, verdict.status)
+        return start, replace(verdict, is_doubtful=True) if is_doubtful else verdict
     focus = _focus(path, found)
     if focus is None and (found.status in (Status.OPTIMAL, Status.LIMIT) or _is_proven(path, found.status)):
         return first
-    if is_step and verdict.status is Status.UNBOUNDED:  # damping answers it sooner
-        return start, replace(verdict, is_doubtful=True)
     inverses, is_contradicted = [], False
     units = _units(path, found.status, start.form.columns) if focus is None else focus
     # With a fair answer in hand, an x that keeps growing is only drifting along a face of optima.
@@ -52,27 +47,24 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
         if not norm(np.r_[units, 1 / units, program.h]) < FARTHEST:
             break
         path, found = attempt(program, units=units)
+        if verdict.status is Status.OPTIMAL and found.status is Status.INFEASIBLE:
+            if not loses_constraints(start.form.program, verdict.x, start.tol, forgiving=True):
+                return first
+            return _restored(follow_far((path, found), attempt), inverses)
         focus, before = _focus(path, found), units
         units = _units(path, found.status, np.minimum(start.form.columns, units)) if focus is None else focus
         is_settled = norm(np.log(units / before)) < np.log(FAR)
         is_contradicted |= found.status in {Status.OPTIMAL, Status.UNBOUNDED} - {verdict.status}
-        if found.status is Status.OPTIMAL and (is_settled or focus is None):
-            is_final = (
-                verdict.status is Status.OPTIMAL
-                or is_step
-                and ran_away
-                or _is_no_mirage(start, (path, found), attempt)
-            )
-        elif found.status in CERTIFICATES:
-            is_final = verdict.status in CERTIFICATES and _is_proven(path, found.status)
+        if found.status is Status.OPTIMAL:
+            is_whole = focus is None or is_settled and not loses_constraints(program, found.x, path.tol)
+            is_final = is_whole and not _may_be_mirage(first, (path, found), attempt)
         elif found.status is Status.INACCURATE:
             is_final = is_settled and program.is_polyhedral and verdict.status in CERTIFICATES
         else:
-            is_final = found.status is Status.LIMIT
+            is_proven = verdict.status in CERTIFICATES and _is_proven(path, found.status)
+            is_final = is_proven or found.status is Status.LIMIT
         if is_final:
-            for inverse in reversed(inverses):
-                found = replace(found, duals=inverse(found.duals))
-            return path, found
+            return _restored((path, found), inverses)
         if is_settled and found.status not in CERTIFICATES:
             break
     if verdict.status is Status.OPTIMAL:
@@ -82,18 +74,33 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
     return first
 
 
+def _is_left_to_the_search(path: Path, found: Solution) -> bool:
+    """A step is in the units of its origin, so damping or restoration answers most of its failures sooner."""
+    program = path.form.program
+    is_projection = found.status is Status.INFEASIBLE and path.judge.gap is None and not program.hinges
+    ran_away = found.status is Status.INACCURATE and FAR < path.point.x_size < FAR**3
+    return not (program.origin is None or found.status is Status.OPTIMAL or is_projection or ran_away)
+
+
+def _restored(answer: Attempt, inverses: list[Callable[[Duals], Duals]]) -> Attempt:
+    path, found = answer
+    for inverse in reversed(inverses):
+        found = replace(found, duals=inverse(found.duals))
+    return path, found
+
+
 def _focus(path: Path, found: Solution) -> Array | None:
     """Units in which what an optimum has lost may show. None if it has lost nothing."""
     if found.status not in (Status.OPTIMAL, Status.INACCURATE):
         return None
     form, program, tol = path.form, path.form.program, max(path.tol, path.best[2].residual)
-    if loses_constraints(program, found.x, tol) or _rests_on_floor(path, found):
+    if form.b.any() and (loses_constraints(program, found.x, tol) or _rests_on_floor(path, found)):
         inherited = 0.0 if program.origin is None else ORIGIN_SHARE * np.abs(program.origin)
         return _units(path, found.status, np.maximum(FAINT * form.columns, inherited))
     if not (lost := lost_costs(program, found, tol)).any():
         return None
     units = _units(path, found.status, form.columns)
-    units[lost] *= max(form.cost / norm((program.q * units)[lost]), 1)
+    units[lost] *= max(form.cost / norm(((program.q + program.P @ found.x) * units)[lost]), 1)
     return units
 
 
@@ -106,14 +113,15 @@ def _rests_on_floor(path: Path, found: Solution) -> bool:
     return bool(((data > 0) & (data < FAINT)).any())
 
 
-def _is_no_mirage(start: Path, far: Attempt, attempt: Callable[..., Attempt]) -> bool:
+def _may_be_mirage(first: Attempt, far: Attempt, attempt: Callable[..., Attempt]) -> bool:
     """The gap's floor has grown with the units, and so has the room in each constraint."""
-    (path, found), program = far, far[0].form.program
-    is_exact = path.best[2].gap <= path.tol * max(abs(found.objective), 1e-4 * start.form.cost)
+    (start, verdict), (path, found), program = first, far, far[0].form.program
+    if verdict.status is Status.OPTIMAL or verdict.status is Status.INACCURATE and program.origin is not None:
+        return False
     return (
-        is_exact
-        and not _loses_constants(program, found.x)
-        and (program.is_polyhedral or _has_interior(program, path.form.columns, attempt))
+        path.best[2].gap > path.tol * max(abs(found.objective), 1e-4 * start.form.cost)
+        or _loses_constants(program, found.x)
+        or not (program.is_polyhedral or _has_interior(program, path.form.columns, attempt))
     )
 
 
@@ -151,7 +159,7 @@ def _is_proven(path: Path, status: Status) -> bool:
 
 def _has_interior(program: Program, units: Array, attempt: Callable[..., Attempt]) -> bool:
     """Cones that never meet can come within any tolerance of each other, far enough out."""
-    path, found = attempt(constraints_only(program), units=units)
+    path, found = attempt(presolve(constraints_only(program), trust_h=False)[0], units=units)
     form, x = path.form, path.point.x / path.point.tau
     terms = form.cones.pool(np.abs(form.b) + form.times(np.abs(x), absolute=True), np.maximum)
     excess = form.cones.excess(form.b - form.times(x) - 1e-10 * terms * form.cones.unit())

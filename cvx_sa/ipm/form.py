@@ -110,7 +110,7 @@ class Form:
                     sp.csr_array(row) @ sp.csr_array(addition) if sp.issparse(G) else row * addition
                 )
         if self.units is not None:
-            terms = self.cones.pool(abs(G) @ self.units, np.maximum)
+            terms = self.cones.pool(abs(G) @ self.units + np.abs(self.program.h[self.order]), np.maximum)
             return reciprocal(terms), self.units
         if self.program.origin is not None:  # near the optimum, q is only the rounding of such terms
             slopes = np.maximum(slopes, np.abs(curvature * self.program.origin))

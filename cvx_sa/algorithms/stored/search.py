@@ -186,7 +186,8 @@ class Search:
         is_refuted = step.status == Status.INFEASIBLE and judge.residual(centre) > self.tol
         if is_refuted or judge.proves_infeasible(proposal):
             return outcome.infeasible(estimator, step.duals, proposal)
-        if step.status == Status.UNBOUNDED and not (judge.has_floor or step.solution.is_doubtful):
+        is_doubtful = judge.has_floor or step.solution.is_doubtful or centre.violation > 1e-5
+        if step.status == Status.UNBOUNDED and not is_doubtful:
             return self._unless_feasible() or outcome.unbounded(estimator, step.x, step.duals)
         if step.status not in (Status.OPTIMAL, Status.INACCURATE):
             return self._short_of_tolerance(centre)
