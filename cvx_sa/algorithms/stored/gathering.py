@@ -33,13 +33,15 @@ def gather(tracker: Tracker, rows: Rows, request: Request, chosen: Candidates, f
     if request.steepness < np.inf:
         distances = np.where(chosen.keys <= TIE, TIE, term.loss.distance(chosen.scores) / chosen.reaches)
         chances = np.minimum(1.0, chosen.threshold / distances) ** request.steepness
+    if _is_large(term, live):
+        jacobians = [Lazy(partial(_jacobian, term, live), (live.count, len(term.columns)))]
+    else:
+        jacobians = _jacobians(term, live.slice(0, live.count))
     return LiveRows(
         term.loss,
         indices,
         term.columns,
-        [Lazy(partial(_jacobian, term, live), (live.count, len(term.columns)))]
-        if _is_large(term, live)
-        else _jacobians(term, live.slice(0, live.count)),
+        jacobians,
         np.concatenate(scores) if tracker.constraint else chosen.scores,
         factor * np.concatenate(weights) / chances,
         chances,

@@ -20,7 +20,7 @@ from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
 
-LIVE_ROWS = 1600
+LIVE_ROWS = 1600  # half as many where each needs an unknown of its own
 LIVE_ROWS_PER_UNKNOWN = 14
 EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
 SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
@@ -82,7 +82,8 @@ class Tracker:
 
     @property
     def live_rows(self) -> int:
-        return int(self.effort * (LIVE_ROWS + LIVE_ROWS_PER_UNKNOWN * self.width))
+        least = LIVE_ROWS if isinstance(self.term.loss, Hinge | Nonpositive) else LIVE_ROWS // 2
+        return int(self.effort * (least + LIVE_ROWS_PER_UNKNOWN * self.width))
 
     def use_loss(self, loss: Loss) -> None:
         self.term, self.metric_rows = replace(self.term, loss=loss), 0
