@@ -11,6 +11,7 @@ from programs import program
 from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
 from cvx_sa.algorithms.stored import edges
+from cvx_sa.ipm.doubts import loses_constraints
 from cvx_sa.ipm.program import Cones, Status
 from cvx_sa.ipm.solver import solve
 
@@ -156,6 +157,12 @@ def test_limits_that_carry_the_noise_of_another_solve(dust, rows):
     problem = cp.Problem(risk, [*rules, w[0] + w[1] <= dust])
     assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)
     assert problem.status == cp.OPTIMAL
+
+
+def test_a_large_violation_is_not_taken_for_dust():
+    budget = program(2, G=np.ones((1, 2)), h=np.ones(1), cones=Cones(nonneg=1))
+    assert loses_constraints(budget, np.array([1.0, 0.5]), 1e-8)
+    assert not loses_constraints(replace(budget, h=np.zeros(1)), np.array([1e-12, 1e-13]), 1e-8)
 
 
 def test_a_faint_row_that_no_unknown_can_mend_is_infeasible():

@@ -123,3 +123,21 @@ def test_the_worst_loss_is_least_with_cash_or_nothing_held():
     assert "cash, idle money, box, worst" in description
     assert problem.solve(solver=SA_IPM) == pytest.approx(0, abs=1e-15)
     assert problem.status == cp.OPTIMAL
+
+
+def test_a_cost_that_is_only_noise_does_not_upset_the_steps():
+    returns = np.random.default_rng(0).normal(size=(2000, 5))
+    returns += np.eye(5)[1] - returns.mean(axis=0)
+    w = cp.Variable(5)
+    constraints = [cp.sum(w) == 1, w >= -0.2, w <= 0.6, cp.std(returns @ w) <= 2]
+    assert solved(-returns.mean(axis=0) @ w, constraints).value == pytest.approx(-0.6, rel=1e-7)
+
+
+def test_a_start_far_out_does_not_make_a_fit_pass_for_perfect():
+    rng, w = np.random.default_rng(0), cp.Variable(3)
+    X, y = rng.normal(size=(100, 3)), rng.normal(size=100)
+    w.value = np.full(3, 1e14)
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(X @ w - y)))
+    assert problem.solve(solver=SA_IPM, warm_start=True) == pytest.approx(
+        np.linalg.lstsq(X, y)[1][0], rel=1e-8
+    )

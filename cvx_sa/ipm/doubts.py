@@ -54,8 +54,9 @@ def loses_constraints(program: Program, x: Array, tol: float, forgiving: bool = 
         outside |= (cones.excess(slack) > np.maximum.reduceat(share * terms + noise, cones.starts()))[linear:]
         return np.append(fails, outside).repeat(cones.sizes())
 
-    rest = np.clip(0, program.lower + origin, program.upper + origin)
-    return bool(_beyond_dust(failing, sizes, origin + x, rest).any())
+    point, rest = origin + x, np.clip(0, program.lower + origin, program.upper + origin)
+    may_be_dust = np.abs(point - rest) <= 1e-6 * np.abs(point).max(initial=1)
+    return bool(_beyond_dust(failing, sizes, point, np.where(may_be_dust, rest, point)).any())
 
 
 def lost_costs(program: Program, solution: Solution, tol: float) -> Array:
@@ -68,7 +69,7 @@ def lost_costs(program: Program, solution: Solution, tol: float) -> Array:
         return np.full(p.size, False)
     share, slopes, sizes = _share(tol), p.q + p.P @ solution.x, abs(p.G).T
     own = np.abs(p.q) + p.l1 + abs(p.P) @ np.abs(solution.x)
-    least = share * abs(solution.objective) * (p.origin is None)
+    least = share * abs(solution.objective)
 
     def failing(z: Array) -> Array:
         gradient = slopes + z @ p.G

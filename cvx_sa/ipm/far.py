@@ -51,6 +51,8 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
             if not loses_constraints(start.form.program, verdict.x, start.tol, forgiving=True):
                 return first
             return _restored(follow_far((path, found), attempt), inverses)
+        if verdict.status is Status.OPTIMAL is found.status and _bears_out(first, found):
+            return first
         focus, before = _focus(path, found), units
         units = _units(path, found.status, np.minimum(start.form.columns, units)) if focus is None else focus
         is_settled = norm(np.log(units / before)) < np.log(FAR)
@@ -82,6 +84,15 @@ def _is_left_to_the_search(path: Path, found: Solution) -> bool:
     return not (program.origin is None or found.status is Status.OPTIMAL or is_projection or ran_away)
 
 
+def _bears_out(first: Attempt, second: Solution) -> bool:
+    """Whether the first optimum lost only costs, and these buy nothing in units that show them."""
+    (start, verdict), program = first, first[0].form.program
+    if program.cones.exp and program.origin is None:  # it bends too far for one change of units to show
+        return False
+    is_no_better = second.dual_objective >= verdict.objective - 10 * start.best[2].allowed_gap
+    return is_no_better and not _loses_rows(start, verdict)
+
+
 def _restored(answer: Attempt, inverses: list[Callable[[Duals], Duals]]) -> Attempt:
     path, found = answer
     for inverse in reversed(inverses):
@@ -94,7 +105,7 @@ def _focus(path: Path, found: Solution) -> Array | None:
     if found.status not in (Status.OPTIMAL, Status.INACCURATE):
         return None
     form, program, tol = path.form, path.form.program, max(path.tol, path.best[2].residual)
-    if form.b.any() and (loses_constraints(program, found.x, tol) or _rests_on_floor(path, found)):
+    if _loses_rows(path, found):
         inherited = 0.0 if program.origin is None else ORIGIN_SHARE * np.abs(program.origin)
         return _units(path, found.status, np.maximum(FAINT * form.columns, inherited))
     if not (lost := lost_costs(program, found, tol)).any():
@@ -102,6 +113,14 @@ def _focus(path: Path, found: Solution) -> Array | None:
     units = _units(path, found.status, form.columns)
     units[lost] *= max(form.cost / norm(((program.q + program.P @ found.x) * units)[lost]), 1)
     return units
+
+
+def _loses_rows(path: Path, found: Solution) -> bool:
+    """A program without constants has nothing to lose, since x = 0 is feasible."""
+    program, tol = path.form.program, max(path.tol, path.best[2].residual)
+    return bool(path.form.b.any()) and (
+        loses_constraints(program, found.x, tol) or _rests_on_floor(path, found)
+    )
 
 
 def _rests_on_floor(path: Path, found: Solution) -> bool:

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.active_set import places_of, solve_on_face
 from cvx_sa.ipm.auxiliary import constraints_only, rays_only
-from cvx_sa.ipm.doubts import unless_doubtful
+from cvx_sa.ipm.doubts import loses_constraints, unless_doubtful
 from cvx_sa.ipm.far import FAR, follow_far
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import require_memory
@@ -68,6 +68,8 @@ def _diagnose(program: Program, tol: float, solution: Solution) -> Solution:
         check, _ = _from_interior(constraints_only(program), tol)
         if check.status in (Status.INFEASIBLE, Status.LIMIT):
             return replace(check, iterations=solution.iterations + check.iterations)
+        if check.status is not Status.OPTIMAL and loses_constraints(program, check.x, tol):
+            return replace(check, status=Status.FAILED)
     if solution.status is not Status.UNBOUNDED and program.P.diagonal().any():
         check, _ = _from_interior(rays_only(program), tol)
         if check.status is Status.UNBOUNDED:

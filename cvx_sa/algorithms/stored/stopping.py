@@ -29,6 +29,7 @@ class Judge:
         self._start: Centre | None = None
         self._least_move: Centre | None = None
         self._has_stumbled = False
+        self._has_offsets = any(term.offset != 0.0 for term in estimator.model.terms)
         self._floor = _floor(estimator.model)
         self._lower = -np.inf  # a true bound on the optimum
 
@@ -81,11 +82,9 @@ class Judge:
     def tolerance(self, centre: Centre) -> float:
         """An optimum of zero has no size of its own, so there it is the rounding error."""
         noise = max(1e3 * self.rounding(centre), self._resolution, centre.dust)
-        if (
-            self.tol
-            and abs(centre.objective) <= max(noise, 1e-24 * self.scale)
-            and not centre.relies_on_extension
-        ):
+        # Offsets in the data leave their own rounding. The start may be far out, and then sets no scale.
+        least = noise if self._has_offsets else max(noise, 1e-24 * self.scale)
+        if self.tol and abs(centre.objective) <= least and not centre.relies_on_extension:
             return max(noise, ZERO * self.scale)
         return self.tol * centre.size
 
