@@ -83,9 +83,11 @@ def solve_subproblem(
             assert hessian is not None
             add_root(builder, row, columns, local.value, gradient, hessian)
         else:
-            if hessian is not None and row.index is not None:
+            if hessian is not None:
                 # At a sum's own minimum its gradient is noise, which would mislead the core's scaling.
-                gradient = np.where(gradient**2 > 1e-26 * local.magnitude * np.diag(hessian), gradient, 0.0)
+                # An objective drops all or none: a part could leave a slope along a flat direction.
+                is_real = gradient**2 > 1e-26 * local.magnitude * np.diag(hessian)
+                gradient = gradient * (is_real.any() if row.index is None else is_real)
             row.add(columns, gradient)
             if hessian is not None and row.index is None:
                 builder.add_square(columns, hessian)

@@ -8,7 +8,9 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.algorithms.stored.stages import spaced
 from cvx_sa.arrays import Array
+from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, Loss
 from cvx_sa.losses.piecewise_linear import Nonpositive
 
@@ -39,10 +41,13 @@ class Recession(KinkedLoss):
 def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool:
     """Tests a subproblem's ray on all the stage's rows, and pins the row constraints that block it."""
     ray = np.where(np.abs(ray) > 1e-2 * NOISE * np.abs(ray).max(), ray, 0.0)
-    requests = {}
+    requests, tilted = {}, 0.0
     for k, tracker in enumerate(estimator.trackers):
         term, move = tracker.term, tracker.term.coefficients @ ray
         typical = np.abs(move) @ np.sqrt(np.diag(estimator.gram(centre, k)) / tracker.all_rows)
+        if term.bound is None:  # the moves that the loss takes for noise still reach the tilt
+            rows = estimator.rows(tracker)
+            tilted += typical * tracker.all_rows * np.abs(Chunk(term, rows.take(spaced(rows))).tilt).mean()
         if term.root:
             requests[k] = Request(replace(term, offset=0.0), move)
         else:
@@ -50,7 +55,7 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
             requests[k] = Request(along, move, live_rows=len(move) if tracker.constraint else 0)
     small = estimator.model.small
     rates: dict[int | None, float] = {None: float(small.q @ ray + small.l1 @ np.abs(ray))}
-    sizes: dict[int | None, float] = {None: float(np.abs(small.q) @ np.abs(ray))}
+    sizes: dict[int | None, float] = {None: float(np.abs(small.q) @ np.abs(ray) + tilted)}
     for k, summary in estimator.fold(requests).items():
         tracker, term = estimator.trackers[k], estimator.trackers[k].term
         if isinstance(term.loss, Nonpositive) and summary.live is not None:
