@@ -27,11 +27,12 @@ class Paired:
 
     def __array__(self, *_: Any, **__: Any) -> Array:
         (scores, width), order = self.places.shape, np.argsort(self.places, axis=None)
-        pairs = np.zeros((scores, scores), int)
+        pairs = np.zeros((scores, scores), int)  # where each pair of scores is held, in the upper triangle
         pairs[np.triu_indices(scores)] = np.arange(self.sums.shape[2])
-        a, b = np.minimum.outer(*[np.arange(width)] * 2), np.maximum.outer(*[np.arange(width)] * 2)
-        is_near = b - a <= width // 2
-        shifts, firsts = np.where(is_near, b - a, width + a - b), np.where(is_near, a, b)
+        # Columns a and b are held under whichever has the shorter way round to the other.
+        a, b = np.indices((width, width))
+        forth, back = (b - a) % width, (a - b) % width
+        shifts, firsts = np.minimum(forth, back), np.where((forth < back) | (forth == back) & (a < b), a, b)
         hessian = np.empty((len(order), len(order)))
         for rows, own in zip(self.places, np.maximum(pairs, pairs.T), strict=True):
             block = self.sums[:, :, own][shifts, firsts]
