@@ -141,3 +141,12 @@ def test_a_start_far_out_does_not_make_a_fit_pass_for_perfect():
     assert problem.solve(solver=SA_IPM, warm_start=True) == pytest.approx(
         np.linalg.lstsq(X, y)[1][0], rel=1e-8
     )
+
+
+def test_a_wild_price_of_a_limit_does_not_excuse_the_objective():
+    rng = np.random.default_rng(0)
+    returns, w = rng.uniform(0, 0.03, 4) + 0.1 * rng.normal(size=(12_000, 4)), cp.Variable(4, nonneg=True)
+    returns[:, 0] = 0.001
+    mean = returns.mean(axis=0) @ w
+    constraints = [cp.mean(cp.huber(returns @ w - mean, 0.1)) <= 2e-35, cp.sum(w) <= 1]
+    assert solved(-mean, constraints).value == pytest.approx(-0.001, rel=1e-7)

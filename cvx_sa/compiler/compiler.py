@@ -179,10 +179,10 @@ class Compiler:
         noisy = (
             NoisyTerm(a.flat_gradient, a.flat_value, u.sparse(size), u.constant, w) for a, u, w in found.noisy
         )
-        terms = with_kinks(tuple(map(term, found.drafts)), assembly.program)
+        terms = tuple(map(term, found.drafts))
         guess = start(own if warm_start else [], small.scales, terms, assembly.program)
         return Compiled(
-            model=Model(assembly.program, terms, tuple(noisy), guess, self._parametric),
+            model=with_kinks(Model(assembly.program, terms, tuple(noisy), guess, self._parametric)),
             sign=self._sign,
             is_tight=is_tight and size == declared,
             misses=list(walk.misses.found.values()),

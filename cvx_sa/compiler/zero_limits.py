@@ -16,19 +16,23 @@ from cvx_sa.losses.huber import Huber
 from cvx_sa.losses.piecewise_linear import Hinge
 from cvx_sa.losses.power import AbsolutePower
 from cvx_sa.losses.square import Square
-from cvx_sa.model import Term
+from cvx_sa.model import Model, Term
 from cvx_sa.rows.columns import Column, Derived
 from cvx_sa.rows.stored import Rows
 
 TINY = 1e-12  # a larger limit is not looked at
 
 
-def with_kinks(terms: tuple[Term, ...], small: Program) -> tuple[Term, ...]:
-    for bound in {term.bound for term in terms if term.bound is not None}:
-        limit, own = small.upper[bound], [term for term in terms if term.bound == bound]
+def with_kinks(model: Model) -> Model:
+    """A limit within rounding of zero becomes zero, or else it would set the units of the steps."""
+    for bound in {term.bound for term in model.terms if term.bound is not None}:
+        small, own = model.small, [term for term in model.terms if term.bound == bound]
+        limit = small.upper[bound]
         if 0 <= limit < TINY and all(map(_is_risk, own)) and limit <= sum(_least(t, small) for t in own):
-            terms = tuple(_kinked(term) if term.bound == bound else term for term in terms)
-    return terms
+            terms = tuple(_kinked(term) if term.bound == bound else term for term in model.terms)
+            upper = np.where(np.arange(small.size) == bound, 0.0, small.upper)
+            model = replace(model, small=replace(small, upper=upper), terms=terms)
+    return model
 
 
 def _is_risk(term: Term) -> bool:

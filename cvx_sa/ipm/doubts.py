@@ -30,8 +30,12 @@ def loses_constraints(program: Program, x: Array, tol: float, forgiving: bool = 
     if not len(program.h):
         return False
     share, origin = _share(tol), 0.0 * x if program.origin is None else program.origin
+    h, errors = program.h + program.G @ origin, program.G @ x - program.h
+    errors[: program.cones.zero] = np.abs(errors[: program.cones.zero])
+    if program.is_polyhedral and (errors <= share * np.abs(h)).all():  # the usual case, at little cost
+        return False
     sizes, cones, linear = abs(program.G), program.cones, program.cones.zero + program.cones.nonneg
-    h, noise = program.h + program.G @ origin, INHERITED * (sizes @ np.abs(origin))
+    noise = INHERITED * (sizes @ np.abs(origin))
     if forgiving:
         entries, reach = sp.coo_array(sizes), np.zeros(program.size)
         np.maximum.at(reach, entries.col, (sizes @ np.abs(origin + x))[entries.row] / entries.data)
@@ -62,11 +66,13 @@ def loses_constraints(program: Program, x: Array, tol: float, forgiving: bool = 
 def lost_costs(program: Program, solution: Solution, tol: float) -> Array:
     """The unknowns whose cost the multipliers do not balance, and which have room for it to matter."""
     p, curvature = program, program.P.diagonal()
+    if not len(p.h) or p.origin is not None and curvature.all():
+        return np.zeros(p.size, bool)
     is_tested = (curvature == 0) | (p.origin is None)  # in a step, a curved unknown's slope vanishes
     for hinges in p.hinges:
         is_tested[hinges.columns] = False
-    if not (len(p.h) and (p.origin is None or p.q[is_tested].any())):
-        return np.full(p.size, False)
+    if p.origin is not None and not p.q[is_tested].any():
+        return np.zeros(p.size, bool)
     share, slopes, sizes = _share(tol), p.q + p.P @ solution.x, abs(p.G).T
     own = np.abs(p.q) + p.l1 + abs(p.P) @ np.abs(solution.x)
     least = share * abs(solution.objective)

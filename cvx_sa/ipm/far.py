@@ -58,8 +58,7 @@ def follow_far(first: Attempt, attempt: Callable[..., Attempt]) -> Attempt:
         is_settled = norm(np.log(units / before)) < np.log(FAR)
         is_contradicted |= found.status in {Status.OPTIMAL, Status.UNBOUNDED} - {verdict.status}
         if found.status is Status.OPTIMAL:
-            is_whole = focus is None or is_settled and not loses_constraints(program, found.x, path.tol)
-            is_final = is_whole and not _may_be_mirage(first, (path, found), attempt)
+            is_final = focus is None and not _may_be_mirage(first, (path, found), attempt)
         elif found.status is Status.INACCURATE:
             is_final = is_settled and program.is_polyhedral and verdict.status in CERTIFICATES
         else:

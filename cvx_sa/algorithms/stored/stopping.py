@@ -90,7 +90,12 @@ class Judge:
 
     @property
     def _resolution(self) -> float:
-        return 0.0 if self._least_move is None else self._least_move.merit_rounding(self._prices) / ROUNDING
+        """A limit that can only just be met has a wild price, which must not excuse the whole objective."""
+        if (least := self._least_move) is None:
+            return 0.0
+        unlimited = {j: price for j, price in self._prices.sums.items() if least.small.upper[j] == np.inf}
+        most = MOST_CANCELLATION * least.merit_rounding(replace(self._prices, sums=unlimited))
+        return min(least.merit_rounding(self._prices), most) / ROUNDING
 
     def rounding(self, centre: Centre) -> float:
         """In the objective, and in the constraints that hold it up.
