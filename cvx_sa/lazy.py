@@ -8,7 +8,6 @@ import numpy as np
 
 from cvx_sa.arrays import Array
 
-LARGE_ENTRIES = 2**19
 BLOCK_ENTRIES = 2**16
 
 

@@ -79,12 +79,14 @@ def test_a_day_of_unix_times_beside_an_intercept(rows):
 @pytest.mark.parametrize("seed", range(10))
 def test_redundant_columns_leave_a_gamma_model_bounded(seed):
     rng = np.random.default_rng(seed)
-    X, y = np.c_[rng.normal(size=(300, 3)), np.eye(3)[rng.integers(0, 3, 300)]], rng.gamma(2, size=300)
+    X = np.c_[rng.normal(size=(300, 3)), np.eye(3)[rng.integers(0, 3, 300)]]
+    y, w = rng.poisson(np.exp(X[:, 0] / 2)) + 1.0, cp.Variable(7)
 
     def gamma(z):
         return cp.Problem(cp.Minimize(cp.mean(z + cp.multiply(y, cp.exp(-z)))))
 
     expected = gamma(X @ cp.Variable(6)).solve(solver=cp.CLARABEL)
-    problem = gamma(np.c_[X, X[:, 0]] @ cp.Variable(7) + cp.Variable())
+    twins = np.c_[X, X[:, 0]]
+    problem = gamma(twins @ w - twins.mean(axis=0) @ w + cp.Variable())
     for _ in range(2):  # the second solve starts where the gradient is only rounding
         assert (problem.solve(solver=SA_IPM), problem.status) == (pytest.approx(expected), cp.OPTIMAL)

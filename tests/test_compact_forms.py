@@ -12,7 +12,7 @@ from benchmarks.families import make
 from cvx_sa.algorithms.step import merging
 from cvx_sa.algorithms.stored import gathering, tracker
 from cvx_sa.chunk import Chunk
-from cvx_sa.ipm import form, pivoting, screening
+from cvx_sa.ipm import pivoting, screening
 from cvx_sa.lazy import Lazy
 from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.norm import Norm
@@ -58,7 +58,7 @@ def lazy_rows(monkeypatch):
     made = []
     monkeypatch.setattr(gathering, "Lazy", lambda *fields: made.append(fields) or Lazy(*fields))
     for module, name in [
-        *((gathering, "LEAST_LAZY_WIDTH"), (gathering, "LARGE_ENTRIES"), (form, "LARGE_ENTRIES")),
+        *((gathering, "LEAST_LAZY_WIDTH"), (gathering, "LARGE_ENTRIES")),
         *((screening, "LEAST_WORK"), (screening, "ROUGH_WORK")),
     ]:
         monkeypatch.setattr(module, name, 0)

@@ -230,6 +230,8 @@ def test_entropic_value_at_risk_can_end_all_in_cash(cash):
     assert problem.solve(solver=SA_IPM) == pytest.approx(-cash, abs=1e-13)
     assert problem.status == cp.OPTIMAL
     assert problem.value + cash <= 1.1 * problem.solver_stats.extra_stats.gap
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL
 
 
 @pytest.mark.parametrize("wealth", [1e-4, 1e6, 1e10])

@@ -6,7 +6,6 @@ import pytest
 
 from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
-from cvx_sa.algorithms.stored import small
 from cvx_sa.compiler import compile_problem
 from cvx_sa.ipm import path
 from cvx_sa.ipm.active_set import ActiveSet
@@ -188,12 +187,12 @@ def test_risk_constrained_kelly_is_sampled_wherever_its_risk_stands(role):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("with_rows", [False, True])
-def test_the_time_limit_holds_for_a_part_that_is_not_sampled(with_rows, monkeypatch):
+def test_out_of_time_only_a_projection_runs(with_rows, monkeypatch):
     X, w, steps = np.random.default_rng(0).normal(size=(200, 4)), cp.Variable(4), []
-    monkeypatch.setattr(small, "GRACE", 0.0)
-    monkeypatch.setattr(path, "advance", lambda *arguments: steps.append(arguments))
-    objective = cp.Minimize(cp.mean(cp.abs(X @ w)) if with_rows else cp.sum(w))
-    problem = cp.Problem(objective, [cp.cvar(cp.square(X @ w - 1), 0.9) <= 0.99])
+    advance = path.advance
+    monkeypatch.setattr(path, "advance", lambda kkt, point: steps.append(point) or advance(kkt, point))
+    limit = cp.cvar(cp.square(X @ w - 1), 0.9) <= 1.5
+    problem = cp.Problem(cp.Minimize(cp.mean(cp.abs(X @ w - 1)) if with_rows else cp.sum(w)), [limit])
     problem.solve(solver=SA_IPM, time_limit=1e-9)
-    assert problem.status == cp.USER_LIMIT
-    assert not steps
+    assert problem.status == cp.USER_LIMIT and limit.violation() <= 1e-8
+    assert not any(point.form.program.q.any() for point in steps)

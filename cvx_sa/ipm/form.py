@@ -17,7 +17,7 @@ from cvx_sa.arrays import Array, Matrix, dense
 from cvx_sa.ipm.cones.product import Product, row_order
 from cvx_sa.ipm.program import ORIGIN_SHARE, Duals, Hinges, Program
 from cvx_sa.ipm.scaling import equilibrate, reciprocal, rescale, squares, typical
-from cvx_sa.lazy import LARGE_ENTRIES, Lazy
+from cvx_sa.lazy import Lazy
 
 
 @dataclass
@@ -27,12 +27,11 @@ class Block:
     rows: slice
     columns: Array
     matrix: Matrix
+    is_large: bool = False  # too large for a second copy
 
     @cached_property
     def magnitudes(self) -> Matrix:
-        matrix = self.matrix  # in the order of its rows, if it was made from a lazy one
-        is_large = not sp.issparse(matrix) and matrix.flags.c_contiguous and matrix.size > LARGE_ENTRIES
-        return abs(Lazy(matrix.__getitem__, matrix.shape) if is_large else matrix)
+        return abs(Lazy(self.matrix.__getitem__, self.matrix.shape) if self.is_large else self.matrix)
 
     @cached_property
     def transpose(self) -> Matrix:
@@ -136,7 +135,7 @@ class Form:
                 factors[rows] = reciprocal(np.sqrt(squares(matrix, 1)))
                 matrix *= factors[rows, None]
             b[rows] = -hinges.offset
-            self.blocks.append(Block(rows, hinges.columns, matrix))
+            self.blocks.append(Block(rows, hinges.columns, matrix, isinstance(hinges.matrix, Lazy)))
         factors[self.t_rows] = factors[self.soft_rows]
         b *= factors
 

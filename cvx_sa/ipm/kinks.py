@@ -43,7 +43,7 @@ class Kinks:
     def verified(
         self, x: Array, slopes: Array, held: Array, tol: float, gap: float | None, iterations: int
     ) -> Solution | None:
-        """The solution, if x and these slopes of the rows meet the tolerance. `held` rows are on their kink."""
+        """The solution, if x and the rows' slopes meet the tolerance. The `held` rows are on their kink."""
         p, picks = self.program, self._kept[held][self._kept[held] < 3 * len(x)]
         x, z = x.copy(), np.clip(slopes, 0, self.w)
         x[picks % len(x)] = np.concatenate([p.kink, p.lower, p.upper])[picks]

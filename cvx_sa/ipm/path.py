@@ -52,12 +52,10 @@ class Path:
     def follow(self, watch: Watch | None) -> Solution:
         while True:
             quality = self.quality
-            is_late = time.perf_counter() > _deadline.get()
-            if (
-                is_late
-                or watch
-                and watch(quality.objective, quality.gap, quality.residual, self._mu(self.point))
-            ):
+            is_stopped = watch and watch(
+                quality.objective, quality.gap, quality.residual, self._mu(self.point)
+            )
+            if is_stopped or time.perf_counter() > _deadline.get():
                 return self._conclude(Status.LIMIT, CERTAIN)
             certain = any(error <= CERTAIN for error, _ in self.certificates.values())
             if quality.error <= 1 or quality.exhausted or certain or not self._step():

@@ -11,7 +11,7 @@ from cvx_sa.algorithms.stored.live import TIE, Candidates
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, Matrix
 from cvx_sa.chunk import Chunk
-from cvx_sa.lazy import LARGE_ENTRIES, Lazy
+from cvx_sa.lazy import Lazy
 from cvx_sa.losses.base import KinkedLoss
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.model import Term
@@ -19,6 +19,7 @@ from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows, Sums
 from cvx_sa.rows.threads import Workers
 
+LARGE_ENTRIES = 2**19
 LEAST_LAZY_WIDTH = 100  # narrower rows are solved all together, so they are held anyway
 
 

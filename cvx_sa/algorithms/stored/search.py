@@ -42,7 +42,6 @@ NO_MINIMISER = (
     "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
     " that the data is separable, in whole or in part. A penalty or bounds will give it one."
 )
-ENDED = "A budget or the callback ended the solve."
 ROUNDED = "Rounding errors stopped the solve short of the tolerance."
 STALLED = (
     "The steps stopped making progress. If a column hardly varies for its size, as raw timestamps may,"
@@ -72,7 +71,7 @@ class Search:
         self.centre: Centre | None = None  # the same, once it is folded on all rows
         self.proposal: Proposal | None = None  # the latest on all rows
         self.guide: Guide | None = None  # for the next solve
-        self._has_swept = False
+        self._has_swept, self._cold_scale = False, 0.0
 
     def run(self, previous: Result | None) -> Result:
         small, guess, memory = self.model.small, self.model.start, None
@@ -82,11 +81,9 @@ class Search:
         if (step := self._project()) and step.status == Status.INFEASIBLE:
             self.estimator.require_finite()
             return outcome.infeasible(self.estimator, step.duals)
-        if step and step.status == Status.LIMIT:
-            return self._result(Status.LIMIT, ENDED)
         try:
             if isinstance(memory, Memory) and memory.fits(self.model):
-                self.guide = memory.guide
+                self.guide, self._cold_scale = memory.guide, memory.scale
                 return self._finish(memory.resume(self.estimator, self.x, self.tol or 1e-12), memory.step)
             start, settled = self.x, None
             for stage in self.estimator.stages():
@@ -99,7 +96,7 @@ class Search:
         except BudgetEnded:
             if self._project() is not None:
                 self.centre = None
-            return self._result(Status.LIMIT, ENDED)
+            return self._result(Status.LIMIT, "A budget or the callback ended the solve.")
 
     def _enter(self, start: Array, settled: Centre) -> Centre:
         """The first centre on more rows, pulled back towards the start if the last sample overfitted."""
@@ -233,7 +230,7 @@ class Search:
 
     def _project(self) -> Step | None:
         """Moves the point onto the small part's constraints. None if it is there already."""
-        if step := projection(self.model.small, self.x, self.monitor):
+        if step := projection(self.model.small, self.x):
             self.x = step.x
         return step
 
@@ -260,11 +257,8 @@ class Search:
                 )
         result = outcome.at_point(estimator, status, true, self.judge.proof or self.proposal)
         report.gap += (cost := float(result.duals.lower @ self.lifts))
-        if status == Status.OPTIMAL and cost > max(self.tol * centre.size, 1e-11 * self.judge.scale):
+        scale = self._cold_scale or self.judge.scale
+        if status == Status.OPTIMAL and cost > max(self.tol * centre.size, 1e-11 * scale):
             result, report.message = replace(result, status=Status.INACCURATE), ROUNDED
-        return replace(
-            result,
-            memory=Memory(
-                estimator.trackers, centre, None if self.proposal is None else self.proposal.step, self.guide
-            ),
-        )
+        step = None if self.proposal is None else self.proposal.step
+        return replace(result, memory=Memory(estimator.trackers, centre, step, self.guide, scale))

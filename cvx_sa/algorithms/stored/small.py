@@ -13,19 +13,17 @@ from cvx_sa.options import STORED_TOL
 from cvx_sa.report import Result
 from cvx_sa.rows.threads import serial_blas
 
-GRACE = 0.25  # seconds past the time limit, in which a point may still be made feasible
-
 
 def seconds_left(monitor: Monitor) -> float:
     limit = monitor.options.time_limit
     return math.inf if limit is None else max(limit - monitor.seconds, 0.0)
 
 
-def projection(small: Program, x: Array, monitor: Monitor) -> Step | None:
-    """Onto the constraints. None if x meets them."""
+def projection(small: Program, x: Array) -> Step | None:
+    """Onto the constraints, which even a point that is out of time must meet. None if x meets them."""
     if small.violation(x) <= STORED_TOL:
         return None
-    with within(seconds_left(monitor) + GRACE):
+    with within(math.inf):
         return nearest_feasible(small, x, 1e-10)
 
 
@@ -35,9 +33,9 @@ def solve_small(small: Program, monitor: Monitor, tol: float, previous: Result |
         return monitor.stopped
 
     warm = previous.memory if previous is not None and isinstance(previous.memory, Solution) else None
-    with serial_blas, within(seconds_left(monitor) + GRACE):
+    with serial_blas, within(seconds_left(monitor)):
         found = solver.solve(small, tol, warm=warm, watch=watch)
-        if found.status == Status.LIMIT and (step := projection(small, found.x, monitor)):
+        if found.status == Status.LIMIT and (step := projection(small, found.x)):
             x = min(step.x, found.x, key=small.violation)
             found = replace(found, x=x, objective=small.objective(x))
     if found.status in (Status.OPTIMAL, Status.INACCURATE):

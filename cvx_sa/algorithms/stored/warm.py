@@ -21,6 +21,7 @@ class Memory:
     centre: Centre
     step: Step | None
     guide: Guide | None
+    scale: float  # the objective's magnitude at the cold start
     repeats: Repeats | None = None
 
     def fits(self, model: Model) -> bool:
