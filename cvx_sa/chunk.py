@@ -79,26 +79,31 @@ class Chunk:
             pieces.append(own.sum(axis=1) if data is None else product(own, data).ravel())
         return np.concatenate(pieces)
 
-    def scores_and_adjoint(self, theta: Array) -> tuple[Array, Array] | None:
-        """z and the gradient of ½ Σ z², or None unless the data is one plain matrix with its rows in order.
+    def squares(self, theta: Array, precision: Any) -> tuple[Array, Array, Any] | None:
+        """z, the gradient of ½ Σ z², and its Hessian if a precision is given.
 
-        Nothing but a sum stands between the two products, so they can take turns on blocks small enough to
-        stay in a near cache. For other losses the calls on each block would cost more than that saves.
+        Nothing but a sum stands between the products, so they can take turns on blocks small enough to stay
+        in a near cache. For other losses the calls on each block would cost more than that saves. None unless
+        the data is one plain matrix with its rows in order.
         """
         matrices = [(k, data) for k, data in enumerate(self._data) if data is not None]
         if len(matrices) != 1 or not self._is_plain or not matrices[0][1].flags.c_contiguous:
             return None
         (k, data), scales = matrices[0], np.repeat(self._scales, [part.width for part in self.term.parts])
-        own, scaled = slice(k, k + data.shape[1]), scales * theta
+        own, scaled, width = slice(k, k + data.shape[1]), scales * theta, data.shape[1]
         z = np.broadcast_to(self.offset, self.count) + (scaled[:k].sum() + scaled[own.stop :].sum())
-        total, size = np.zeros(data.shape[1]), max(BLOCK_ENTRIES // data.shape[1], 1)
-        for start in range(0, self.count, size):
-            rows, scores = data[start : start + size], z[start : start + size]
-            scores += np.dot(rows, scaled[own])
-            total += np.dot(scores, rows)
+        total, moves = np.zeros(width), scaled[own].any()
+        hessian: Any = 0.0
+        size = max(BLOCK_ENTRIES // width, 4 * width if precision else 1)
+        for rows in (slice(start, start + size) for start in range(0, self.count, size)):
+            if precision:
+                hessian += self._plain_gram(1.0, precision, rows)
+            if moves:
+                z[rows] += np.dot(data[rows], scaled[own])
+            total += np.dot(z[rows], data[rows])
         adjoint = np.full(len(theta), z.sum() if len(self._data) > 1 else 0.0)
         adjoint[own] = total
-        return z, scales * adjoint
+        return z, scales * adjoint, hessian
 
     def losses(self, z: Array) -> tuple[Array, Array]:
         """Each row's share of the term, and its derivative in the scores, with weights and tilts."""
@@ -165,9 +170,10 @@ class Chunk:
         """Whether the Jacobian is dense data side by side, with no scale for each row."""
         return not any(map(sp.issparse, self._data)) and not any(map(np.ndim, self._scales))
 
-    def _plain_gram(self, factor: float, precision: Any) -> Array:
+    def _plain_gram(self, factor: float, precision: Any, rows: slice = slice(None)) -> Array:
         """Without scaling the data."""
-        blocks = [np.ones((self.count, 1)) if data is None else data for data in self._data]
+        count = len(range(self.count)[rows])
+        blocks = [np.ones((count, 1)) if data is None else data[rows] for data in self._data]
         blocks = [data.astype(precision, copy=False) for data in blocks]
         scaled = list(zip(blocks, np.multiply(factor, self._scales), strict=True))
         grid = [[left.T @ right * (a * b) for right, b in scaled] for left, a in scaled]

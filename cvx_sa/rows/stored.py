@@ -56,7 +56,7 @@ class Rows:
     def reduce(self, fold: Callable[[Batch, int], S], workers: Workers, scratch: float = 0) -> S:
         """The sum of `fold(batch, index of its first row)` over chunks, added in their order.
 
-        `scratch` is how many entries the fold makes for each row, if those are many.
+        `scratch` is how many entries the fold keeps in cache for each row, less those of the data.
         """
         size = _chunk_rows(self.arrays, scratch)
         starts = range(0, max(self.count, 1), size)

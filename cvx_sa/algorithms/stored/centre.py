@@ -67,7 +67,7 @@ class Centre:
         own = x @ (small.P @ x) / 2 + np.abs(small.q) @ np.abs(x) + small.l1 @ np.abs(x - small.kink)
         return float(own) + self._total(None, self._magnitudes)
 
-    @property
+    @cached_property
     def size(self) -> float:
         """What the gap is relative to."""
         return max(abs(self.objective), CANCELLATION * self.magnitude)
@@ -105,7 +105,7 @@ class Centre:
     def finite(self) -> bool:
         return all(np.isfinite(summary.value + summary.gradient.sum()) for summary in self.summaries)
 
-    @property
+    @cached_property
     def relies_on_extension(self) -> bool:
         """Whether some score lies where its loss is replaced by a quadratic."""
         return any(
@@ -157,6 +157,8 @@ class Centre:
         return prices.objective * self.objective + self.penalty(prices) if self.finite else np.inf
 
     def merit_rounding(self, prices: Prices) -> float:
+        if not (prices.sums or prices.rows):
+            return prices.objective * self.rounding
         sums = sum(price * self.bound_size(bound) for bound, price in prices.sums.items())
         rows = sum(price * self.summaries[k].typical_score for k, price in prices.rows.items())
         return prices.objective * self.rounding + ROUNDING * (sums + rows)

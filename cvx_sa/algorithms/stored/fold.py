@@ -15,7 +15,9 @@ from cvx_sa.losses.base import KinkedLoss, SmoothLoss
 from cvx_sa.losses.extension import score_range
 from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.losses.square import Square
-from cvx_sa.rows.columns import Batch
+from cvx_sa.model import Part
+from cvx_sa.rows.access import gathers_quickly
+from cvx_sa.rows.columns import Batch, Field
 from cvx_sa.rows.stored import Rows, Sums
 from cvx_sa.rows.threads import Workers
 
@@ -74,15 +76,25 @@ class Summary:
 def fold(rows: Rows, requests: Sequence[Request], workers: Workers) -> Sums:
     """Answers all the requests in one read of the rows."""
     portable = [replace(request, term=request.term.detached) for request in requests]
-    scratch = max(_scratch(request, rows.count) for request in requests)
+    scratch = max(_scratch(request, rows) for request in requests)
     sums = rows.reduce(partial(_fold_batch, portable, rows.count), workers, scratch)
     return Sums(each if each.hessian is None else replace(each, hessian=dense(each.hessian)) for each in sums)
 
 
-def _scratch(request: Request, total_rows: int) -> float:
-    """Several scores make several copies of themselves, and a Jacobian wider than the data."""
-    drawn = min(request.curvature_rows / max(total_rows, 1), 1)
+def _scratch(request: Request, rows: Rows) -> float:
+    """Several scores make copies of themselves, and a wide Jacobian. Plain squares need only a block."""
+    if _is_plain_squares(request) and all(_is_a_view(part, rows) for part in request.term.parts):
+        return -0.75 * max(part.width for part in request.term.parts)
+    drawn = min(request.curvature_rows / max(rows.count, 1), 1)
     return SCORE_COPIES * request.term.scores + drawn * len(request.theta) if request.term.scores > 1 else 0
+
+
+def _is_a_view(part: Part, rows: Rows) -> bool:
+    """Whether a chunk of it is read in place."""
+    if not isinstance(part.data, Field):
+        return part.data is None
+    array = rows.arrays[part.data.key]
+    return isinstance(part.scale, float) and gathers_quickly(array) and array.dtype == float
 
 
 def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, start: int) -> Sums:
@@ -93,8 +105,7 @@ def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, star
 
 def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> Summary:
     chunk, loss = Chunk(request.term, batch), request.term.loss
-    takes_all = request.curvature_rows in (0, np.inf) and request.sketch is None and not request.plain
-    if isinstance(loss, Square) and takes_all and (summary := _fold_squares(request, chunk)):
+    if _is_plain_squares(request) and (summary := _fold_squares(request, chunk)):
         return summary
     z = chunk.scores(request.theta)
     found = _sums(request, chunk, z)
@@ -131,20 +142,22 @@ def _sums(request: Request, chunk: Chunk, z: Array) -> dict[str, Any]:
     }
 
 
+def _is_plain_squares(request: Request) -> bool:
+    term, draws = request.term, request.curvature_rows not in (0, np.inf) or request.sketch is not None
+    is_even = isinstance(term.weight, float) and term.tilt == 0.0
+    return isinstance(term.loss, Square) and is_even and not (draws or request.plain)
+
+
 def _fold_squares(request: Request, chunk: Chunk) -> Summary | None:
     """With one weight for all rows, every sum is a dot product, which saves a third of a pass."""
-    if (
-        np.ndim(chunk.weight)
-        or request.term.tilt != 0.0
-        or not (both := chunk.scores_and_adjoint(request.theta))
-    ):
+    if not (found := chunk.squares(request.theta, request.precision if request.curvature_rows else None)):
         return None
-    (z, adjoint), weight, offset = both, chunk.weight, np.broadcast_to(chunk.offset, chunk.count)
+    (z, adjoint, gram), weight, offset = found, chunk.weight, np.broadcast_to(chunk.offset, chunk.count)
     spread = float(np.dot(z, z))
     size = np.sqrt(spread / chunk.count)
     typical = size + np.sqrt(np.dot(offset, offset) / chunk.count) + request.summand
     sensitivity = 2 * weight * chunk.count * size * typical
-    hessian = chunk.gram(np.full(1, 2.0), weight, request.precision) if request.curvature_rows else None
+    hessian = 2 * weight * gram if request.curvature_rows else None
     return Summary(
         weight * spread, 2 * weight * adjoint, weight * spread, sensitivity, spread, typical, hessian
     )

@@ -154,7 +154,7 @@ class Judge:
         return self._floor > -np.inf
 
     def is_on_floor(self, centre: Centre) -> bool:
-        return centre.objective - self._floor <= self.tolerance(centre)
+        return self.has_floor and centre.objective - self._floor <= self.tolerance(centre)
 
     def strained(self, centre: Centre) -> bool:
         return any(
