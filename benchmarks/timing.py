@@ -1,5 +1,6 @@
 """Clocks, caps and tables that the benchmarks share. Caps need a system with `fork`."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -44,6 +45,7 @@ class Solved:
 def solve_cold(instance, solver=SA_IPM, repeats=REPEATS):
     """The whole `solve` call with default options, each time on a new problem."""
     runs = []
+    gc.collect()  # a solved problem is in a cycle, with its copy of the data
     settle()
     while len(runs) < repeats and not (runs and runs[0].seconds > QUICK):
         build_seconds, (problem, w) = timed(instance.problem)
