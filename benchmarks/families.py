@@ -260,9 +260,9 @@ FAMILIES = {
 VARIANTS = {
     "another seed": Variant(rows=200_000, seed=301),
     "100,000 rows": Variant(rows=100_000, seed=302),
-    "5,000,000 rows": Variant(rows=5_000_000, features=50, seed=303),
-    "10 features": Variant(rows=500_000, features=10, seed=304),
-    "500 features": Variant(rows=50_000, features=500, seed=305),
+    "5,000,000 rows": Variant(rows=5_000_000, features=50, seed=403),
+    "10 features": Variant(rows=500_000, features=10, seed=404),
+    "500 features": Variant(rows=50_000, features=500, seed=405),
     "heavy tails": Variant(rows=200_000, seed=306, heavy_tails=True),
     "1% positives": Variant(rows=200_000, seed=307, rare_positives=True),
     "badly scaled": Variant(rows=200_000, seed=308, badly_scaled=True),

@@ -65,3 +65,13 @@ def test_ties_that_are_only_just_optimal_or_only_just_not(share):
     problem = solved(cp.mean(cp.pos(1 - cp.multiply(y, X @ w + cp.Variable()))))
     ours, tight = problem.value, {"tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-11}
     assert ours == pytest.approx(problem.solve(solver=cp.CLARABEL, **tight), rel=1e-8)
+
+
+def test_a_cvar_limit_with_room_to_spare_costs_no_more_passes():
+    rng, w = np.random.default_rng(0), cp.Variable(5)
+    returns, target = rng.normal(size=(200_000, 5)), rng.normal(size=5)
+    objective = cp.Minimize(1 + cp.sum_squares(w - target))
+    problem = cp.Problem(objective, [cp.cvar(-returns @ w, 0.95) <= 100])
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL and w.value == pytest.approx(target, abs=1e-4)
+    assert problem.solver_stats.extra_stats.passes < 4

@@ -28,16 +28,29 @@ def solve_screened(program: Program, tol: float, gap: float | None, solve: Solve
     """None if that would save nothing."""
     if program.origin is None or sp.issparse(program.G) or not any(map(_is_large, program.hinges)):
         return None
-    blocks, x, iterations = list(map(_Block, program.hinges)), np.zeros(program.size), 0
-    if not all(block.is_near_its_end for block in blocks):  # a rough solve shows where to look
-        if max(map(_work, program.hinges)) < ROUGH_WORK:
-            return None
-        screens = [block.around(x, ROUGH_ROWS) for block in blocks]
-        found = solve(_reduced(program, screens), ROUGH_TOL, None)
-        is_lost = 2 * sum(screen.crossed(found.x).sum() for screen in screens) > program.size
-        if is_lost or found.status is not Status.OPTIMAL:
-            return None
-        x, iterations = found.x, found.iterations
+    blocks, x = list(map(_Block, program.hinges)), np.zeros(program.size)
+    is_near = all(block.is_near_its_end for block in blocks)
+    if is_near and (found := _solve_around(program, blocks, x, 0, tol, gap, solve)):
+        return found
+    if max(map(_work, program.hinges)) < ROUGH_WORK:
+        return None
+    screens = [block.around(x, ROUGH_ROWS) for block in blocks]
+    found = solve(_reduced(program, screens), ROUGH_TOL, None)  # shows where to look
+    is_lost = 2 * sum(screen.crossed(found.x).sum() for screen in screens) > program.size
+    if is_lost or found.status is not Status.OPTIMAL:
+        return None
+    return _solve_around(program, blocks, found.x, found.iterations, tol, gap, solve)
+
+
+def _solve_around(
+    program: Program,
+    blocks: list["_Block"],
+    x: Array,
+    iterations: int,
+    tol: float,
+    gap: float | None,
+    solve: Solver,
+) -> Solution | None:
     screens = [block.around(x, FINE_ROWS) for block in blocks]
     for _ in range(ROUNDS):
         if 2 * sum(screen.live.sum() for screen in screens) > sum(len(screen.live) for screen in screens):

@@ -78,7 +78,10 @@ class Proposer:
             return Proposal(centre, live, step, multipliers, np.inf, False, guessed, conclusive)
         self._warm = step
         damped = bool(self.caution.damping) and any(local.hessian is not None for local in locals_)
-        crossed = any(rows.stand_ins_cross(step.x - centre.x) for rows in live.values())
+        # A limit with room to spare has no say in the bound.
+        idle = {j for j, price in step.multipliers.items() if price * centre.scales[j] <= (gap or 0.0)}
+        priced = (rows for k, rows in live.items() if trackers[k].term.bound not in idle)
+        crossed = any(rows.stand_ins_cross(step.x - centre.x) for rows in priced)
         sound = step.status == Status.OPTIMAL and not (damped or crossed or guessed)
         decrease = max(centre.penalty(multipliers) - step.least_change, 0.0)
         return Proposal(centre, live, step, multipliers, decrease, sound, guessed, conclusive and not damped)

@@ -10,7 +10,7 @@ from cvx_sa.arrays import Array
 TIES_PER_LIVE_ROW = (1, 64)  # at first, and once it is known that they have to be live
 EXACT_SQUARES_WIDTH = 80  # up to here, double precision costs less than the pass that would check single
 # Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
-WHOLE_SQUARES = ((32, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
+WHOLE_SQUARES = ((56, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
 COSTLY_GRAM = 1e8  # multiplications, from which single precision is tried before it is known to be enough
 BAND_ROWS_PER_UNKNOWN = 150
 CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
