@@ -120,14 +120,12 @@ class Search:
     def _approach(self, centre: Centre) -> Centre:
         """Steps on a sample until its noise hides the progress. A sample decides no status."""
         estimator, descent = self.estimator, Descent(self.estimator, 1e-6)
-        for steps in range(MAX_SAMPLE_STEPS):
+        for _ in range(MAX_SAMPLE_STEPS):
             self.judge.note_scale(centre)
             self.x, noise = centre.x, estimator.noise(centre, self.judge.scale)
             proposal = descent.propose(centre, 0.01 * noise or None)
             self._record(centre := proposal.centre, proposal, np.inf)
             if proposal.decrease == np.inf or (proposal.restoring and proposal.decrease < 1e-3):
-                break
-            if steps == 8 and self.judge.strained(centre) and falls_without_limit(estimator, proposal):
                 break
             feasible_is_enough = self.judge.is_on_floor(centre) and self.judge.residual(centre) <= 1e-6
             settled = feasible_is_enough or proposal.decrease <= noise and not proposal.restoring
