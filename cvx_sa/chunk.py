@@ -25,10 +25,10 @@ class Chunk:
         self.term = term
         self.count = row_count(batch)
         self.weight = read(term.weight, batch)
-        self.offset = _by_score(read(term.offset, batch))
-        self.tilt = _by_score(read(term.tilt, batch))
+        self.offset = by_score(read(term.offset, batch))
+        self.tilt = by_score(read(term.tilt, batch))
         self._data = [None if part.data is None else read(part.data, batch) for part in term.parts]
-        self._scales = [_by_score(read(part.scale, batch)) for part in term.parts]
+        self._scales = [by_score(read(part.scale, batch)) for part in term.parts]
 
     def take(self, rows: Array) -> "Chunk":
         """Some of these rows."""
@@ -207,7 +207,7 @@ def _rows(data: Matrix, rows: Array) -> Matrix:
     return data.take(rows, axis=0) if isinstance(data, np.ndarray) and data.flags.c_contiguous else data[rows]
 
 
-def _by_score(values: Any) -> Any:
+def by_score(values: Any) -> Any:
     return values if np.isscalar(values) else dense(values).T
 
 

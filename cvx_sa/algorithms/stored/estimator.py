@@ -17,10 +17,9 @@ from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary, fold
 from cvx_sa.algorithms.stored.gathering import gather
 from cvx_sa.algorithms.stored.sampling import request_for, wants_whole_hessian
-from cvx_sa.algorithms.stored.stages import Stage, all_rows, spaced, stages, tables
+from cvx_sa.algorithms.stored.stages import Stage, all_rows, few_rows, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, dense
-from cvx_sa.chunk import Chunk
 from cvx_sa.losses.extension import widened
 from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.logistic import Logistic
@@ -221,8 +220,7 @@ class Estimator:
         return cast(Array, self.fold({k: request})[k].hessian)
 
     def _some_scores(self, tracker: Tracker, x: Array) -> Array:
-        rows = self.rows(tracker)
-        return Chunk(tracker.term, rows.take(spaced(rows))).scores(tracker.term.theta(x))
+        return few_rows(tracker.term, self.rows(tracker)).scores(tracker.term.theta(x))
 
     def _visit_some(self, rows: int) -> None:
         self.monitor.visit(int(min(rows, self.monitor.rows_left)))
@@ -245,5 +243,5 @@ class Estimator:
 
 def _column_sizes(term: Term, rows: Rows) -> Array:
     """For each entry of θ, the median size of its data in a few rows."""
-    few = Chunk(term, rows.take(spaced(rows, 31)))
+    few = few_rows(term, rows, 31)
     return np.sort(np.abs(dense(few.jacobian(np.ones((term.scores, few.count))))), axis=0)[few.count // 2]

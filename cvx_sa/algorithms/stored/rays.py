@@ -8,9 +8,8 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
-from cvx_sa.algorithms.stored.stages import spaced
+from cvx_sa.algorithms.stored.stages import few_rows
 from cvx_sa.arrays import Array
-from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, Loss
 from cvx_sa.losses.piecewise_linear import Nonpositive
 
@@ -46,8 +45,7 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
         term, move = tracker.term, tracker.term.coefficients @ ray
         typical = np.abs(move) @ np.sqrt(np.diag(estimator.gram(centre, k)) / tracker.all_rows)
         if term.bound is None:  # the moves that the loss takes for noise still reach the tilt
-            rows = estimator.rows(tracker)
-            tilted += typical * tracker.all_rows * np.abs(Chunk(term, rows.take(spaced(rows))).tilt).mean()
+            tilted += typical * tracker.all_rows * np.abs(few_rows(term, estimator.rows(tracker)).tilt).mean()
         if term.root:
             requests[k] = Request(replace(term, offset=0.0), move)
         else:

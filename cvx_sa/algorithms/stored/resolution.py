@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.estimator import Estimator
-from cvx_sa.algorithms.stored.stages import Stage, spaced, tables
+from cvx_sa.algorithms.stored.stages import Stage, few_rows, spaced, tables
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.ipm.program import Program
@@ -42,8 +42,7 @@ def least_move(estimator: Estimator, x: Array) -> Centre | None:
 
 def least_scores(term: Term, small: Program) -> tuple[Chunk, Array]:
     """Some rows, and how far the least moves that count can take their first score."""
-    rows = cast(Rows, term.rows)
-    chunk = Chunk(term, rows.take(spaced(rows)))
+    chunk = few_rows(term, cast(Rows, term.rows))
     moves = abs(term.coefficients) @ (RESOLUTION * _natural_sizes(small, np.zeros(small.size)))
     return chunk, abs(chunk.jacobians()[0]) @ moves
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.arrays import Array
+from cvx_sa.chunk import Chunk
 from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
 
@@ -79,6 +80,11 @@ def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) ->
 def spaced(rows: Rows, most: int = PILOT_ROWS) -> Array:
     """The indices of a few rows from all over."""
     return np.arange(0, rows.count, -(-rows.count // most))
+
+
+def few_rows(term: Term, rows: Rows, most: int = PILOT_ROWS) -> Chunk:
+    """The term on a few rows from all over."""
+    return Chunk(term, rows.take(spaced(rows, most)))
 
 
 def _sample(rows: Rows, size: int, rng: np.random.Generator, monitor: Monitor) -> Rows:

@@ -9,12 +9,13 @@ import scipy.sparse as sp
 from cvx_sa.algorithms.wide.design import Design, Strip
 from cvx_sa.algorithms.wide.sums import KinkedSum, SmoothSum, Sum
 from cvx_sa.algorithms.wide.table import Table
-from cvx_sa.arrays import Array, dense
+from cvx_sa.arrays import Array
+from cvx_sa.chunk import by_score
 from cvx_sa.ipm.program import Program
 from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.model import Term
-from cvx_sa.rows.columns import Batch, Column, Field, keys, read
+from cvx_sa.rows.columns import Column, Field, keys, read
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
 
@@ -43,11 +44,11 @@ def lay_out(term: Term, tables: Tables, size: int, pool: Workers) -> Layout:
         key, stop = (rows, part.data), start + part.width * len(part.scores)
         if key not in tables:
             tables[key] = Table.of(_matrix(part.data, rows, batch), term.scores)
-        scale = _by_score(part.scale, batch)
+        scale = by_score(read(part.scale, batch))
         strips.append(Strip(tables[key], sp.csc_array(term.coefficients[start:stop]), scale, part.scores))
         start = stop
     design = Design(tuple(strips), (term.scores, rows.count), size, pool)
-    offset = _by_score(term.offset, batch) + _shifted(design, term.shift)
+    offset = by_score(read(term.offset, batch)) + _shifted(design, term.shift)
     design = replace(design, strips=tuple(sorted(strips, key=lambda strip: -strip.table.entries)))
     light_rows = Rows({key: batch[key] for key in keys(term.weight) | keys(term.tilt) | {-1}})
     weight, bare = read(term.weight, batch), replace(term, rows=light_rows, parts=(), offset=0.0)
@@ -59,17 +60,12 @@ def sum_of(layout: Layout, pool: Workers) -> Sum:
     design = replace(design, pool=pool)
     if isinstance(term.loss, SmoothLoss):
         return SmoothSum(design, offset, weight, term)
-    tilt = _by_score(term.tilt, cast(Rows, term.rows).arrays)
+    tilt = by_score(read(term.tilt, cast(Rows, term.rows).arrays))
     if isinstance(term.loss, Nonpositive):
         return KinkedSum(design, offset, 0.0, np.inf, tilt, True, weight)
     return KinkedSum(
         design, offset, 0.0 if isinstance(term.loss, Hinge) else weight, weight, tilt, False, weight
     )
-
-
-def _by_score(column: Column, batch: Batch) -> Any:
-    values = read(column, batch)
-    return values if np.isscalar(values) else dense(values).T
 
 
 def column_norms(design: Design, weight: Any) -> Array:
