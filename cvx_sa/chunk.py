@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from cvx_sa.arrays import Array, Matrix, block, dense, product, scale_rows, square
 from cvx_sa.losses.base import Curvature
 from cvx_sa.model import Term
-from cvx_sa.rows.columns import Batch, read, row_count
+from cvx_sa.rows.columns import COUNTS, Batch, read, row_count
 
 BLOCK_ENTRIES = 2**18
 GRAM_ENTRIES = 2**19
@@ -27,6 +27,8 @@ class Chunk:
         self.weight = read(term.weight, batch)
         self.offset = by_score(read(term.offset, batch))
         self.tilt = by_score(read(term.tilt, batch))
+        if (counts := batch.get(COUNTS.key)) is not None:
+            self.weight, self.tilt = counts * self.weight, 0.0 if _is(self.tilt, 0.0) else counts * self.tilt
         self._data = [None if part.data is None else read(part.data, batch) for part in term.parts]
         self._scales = [by_score(read(part.scale, batch)) for part in term.parts]
 

@@ -31,7 +31,17 @@ def slack_form(rows, counts):
     return counts @ slack, [slack >= 0.9 * residuals, slack >= -0.1 * residuals]
 
 
-@pytest.mark.parametrize("model", [multi_class, limited, slack_form])
+def multinomial(rows, counts):
+    scores = X[rows] @ cp.Variable((4, 3))
+    return counts @ (cp.log_sum_exp(scores, axis=1) - cp.sum(cp.multiply(CLASSES[rows], scores), axis=1)), []
+
+
+def smooth_slack_form(rows, counts):
+    slack, scores = cp.Variable(len(rows)), X[rows] @ cp.Variable(4)
+    return counts @ slack, [slack >= cp.exp(scores) - cp.multiply(Y[rows] ** 2, scores)]
+
+
+@pytest.mark.parametrize("model", [multi_class, limited, slack_form, multinomial, smooth_slack_form])
 def test_the_value_and_the_duals(model):
     (objective, constraints), (short, own) = model(PICKS, np.ones(len(PICKS))), model(np.arange(150), COUNTS)
     problem = cp.Problem(cp.Minimize(objective), constraints)

@@ -32,6 +32,9 @@ class Derived:
 
 Column: TypeAlias = Field | Derived | float  # a float is the same in every row
 
+EMPTY = Field(-1)  # has no columns, and gives its length to a batch that may have no other array
+COUNTS = Field(-2)  # where a batch has it, how many rows each one stands for
+
 
 def read(column: Column, batch: Batch) -> Any:
     """The column on these rows, in float64. Rows run along the first axis."""

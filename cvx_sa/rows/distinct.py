@@ -7,12 +7,11 @@ import numpy as np
 
 from cvx_sa.arrays import Array
 from cvx_sa.rows.access import is_in_memory
-from cvx_sa.rows.columns import Batch, Field, read, row_count
+from cvx_sa.rows.columns import COUNTS, Batch, Field, read, row_count
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
 
-COUNTS = Field(-1)  # in the distinct rows, how many rows each stands for
-GLIMPSE = 1000  # rows, a few of which must be equal
+GLIMPSE = 1000  # rows
 LEAST_SAVING = 6  # rows for each distinct one
 
 
@@ -22,12 +21,12 @@ class Distinct:
     places: Array  # of each of the table's rows among them
 
 
-def may_repeat(rows: Rows) -> bool:
+def glimpsed_repeats(rows: Rows) -> float:
+    """The share of some rows from all over that repeat another of them. 0 if the table cannot be merged."""
     if rows.count < LEAST_SAVING * GLIMPSE or not all(map(is_in_memory, rows.arrays.values())):
-        return False
-    return (
-        len(np.unique(_keys(rows.take(np.arange(GLIMPSE) * (rows.count // GLIMPSE)), 0)[0])) < 0.95 * GLIMPSE
-    )
+        return 0.0
+    keys = _keys(rows.take(np.arange(GLIMPSE) * (rows.count // GLIMPSE)), 0)[0]
+    return 1 - len(np.unique(keys)) / GLIMPSE
 
 
 def distinct_rows(rows: Rows, workers: Workers) -> Distinct | None:

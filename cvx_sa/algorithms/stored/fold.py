@@ -105,7 +105,11 @@ def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, star
 
 def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> Summary:
     chunk, loss = Chunk(request.term, batch), request.term.loss
-    if _is_plain_squares(request) and (summary := _fold_squares(request, chunk)):
+    if (
+        _is_plain_squares(request)
+        and not np.ndim(chunk.weight)
+        and (summary := _fold_squares(request, chunk))
+    ):
         return summary
     z = chunk.scores(request.theta)
     found = _sums(request, chunk, z)

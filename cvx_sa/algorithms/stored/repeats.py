@@ -1,22 +1,21 @@
-"""Kinked losses on tables that repeat themselves are solved on the distinct rows, weighted by their counts.
+"""Tables that repeat themselves are solved on their distinct rows, weighted by their counts.
 
-Equal rows reach their kink together, in crowds that would leave no room for other live rows.
+That saves passes, and more under a kinked loss: equal rows reach their kink together, in crowds that would
+leave no room for other live rows.
 """
 
-import operator
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.stored.stages import tables
-from cvx_sa.arrays import Array, dense
-from cvx_sa.losses.base import KinkedLoss
+from cvx_sa.losses.base import KinkedLoss, Loss
+from cvx_sa.losses.square import Square
 from cvx_sa.model import Model, Term
 from cvx_sa.report import Result, TermResult
-from cvx_sa.rows.columns import Derived
-from cvx_sa.rows.distinct import COUNTS, Distinct, distinct_rows, may_repeat
+from cvx_sa.rows.distinct import Distinct, distinct_rows, glimpsed_repeats
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
 
@@ -30,12 +29,11 @@ class Repeats:
         """`known` is from an earlier solve."""
         found: dict[Rows, Distinct | None] = {}
         for rows, positions in tables(model.terms).items():
-            is_kinked = any(isinstance(model.terms[k].loss, KinkedLoss) for k in positions)
+            least = min(_repeats_that_pay(model.terms[k].loss) for k in positions)
+            has_time = monitor.rows_left >= 4 * rows.count and not monitor.stopped
             if known is not None and rows in known.found:
                 found[rows] = known.found[rows]
-            elif (
-                is_kinked and monitor.rows_left >= 4 * rows.count and not monitor.stopped and may_repeat(rows)
-            ):
+            elif least < 1 and has_time and glimpsed_repeats(rows) > least:
                 monitor.visit(2 * rows.count)
                 found[rows] = distinct_rows(rows, workers)
         return Repeats(found)
@@ -48,15 +46,8 @@ class Repeats:
         return replace(result, terms=tuple(map(self._spread, model.terms, result.terms)))
 
     def _merged(self, term: Term) -> Term:
-        if (distinct := self.found.get(cast(Rows, term.rows))) is None:
-            return term
-        weight = Derived(operator.mul, (term.weight, COUNTS))
-        tilt = (
-            term.tilt
-            if term.tilt == 0.0
-            else Derived(_scale if term.scores > 1 else operator.mul, (term.tilt, COUNTS))
-        )
-        return replace(term, rows=distinct.rows, weight=weight, tilt=tilt)
+        distinct = self.found.get(cast(Rows, term.rows))
+        return term if distinct is None else replace(term, rows=distinct.rows)
 
     def _spread(self, term: Term, result: TermResult) -> TermResult:
         distinct = self.found.get(cast(Rows, term.rows))
@@ -68,5 +59,8 @@ class Repeats:
         return replace(result, live=live, slopes=result.slopes[..., ranks[distinct.places[live]]])
 
 
-def _scale(tilts: Any, counts: Array) -> Array:
-    return (dense(tilts).T * counts).T
+def _repeats_that_pay(loss: Loss) -> float:
+    """The share in a glimpse from which it is worth two passes to look for the distinct rows."""
+    if isinstance(loss, KinkedLoss) or loss.multiscore:
+        return 0.05
+    return 1.0 if isinstance(loss, Square) else 0.25

@@ -15,7 +15,7 @@ from cvx_sa.ipm.program import Program
 from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.model import Term
-from cvx_sa.rows.columns import Column, Field, keys, read
+from cvx_sa.rows.columns import EMPTY, Column, Field, keys, read
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
 
@@ -38,7 +38,7 @@ def lay_out(term: Term, tables: Tables, size: int, pool: Workers) -> Layout:
     light = [term.offset, term.weight, term.tilt, *(part.scale for part in term.parts)]
     # Only a matrix that is one of the caller's arrays stays where it is.
     needed = set().union(*map(keys, light + [p.data for p in term.parts if not isinstance(p.data, Field)]))
-    batch = {key: _in_memory(rows.arrays[key]) for key in needed} | {-1: np.empty((rows.count, 0))}
+    batch = {key: _in_memory(rows.arrays[key]) for key in needed} | {EMPTY.key: np.empty((rows.count, 0))}
     strips, start = [], 0
     for part in term.parts:
         key, stop = (rows, part.data), start + part.width * len(part.scores)
@@ -50,7 +50,7 @@ def lay_out(term: Term, tables: Tables, size: int, pool: Workers) -> Layout:
     design = Design(tuple(strips), (term.scores, rows.count), size, pool)
     offset = by_score(read(term.offset, batch)) + _shifted(design, term.shift)
     design = replace(design, strips=tuple(sorted(strips, key=lambda strip: -strip.table.entries)))
-    light_rows = Rows({key: batch[key] for key in keys(term.weight) | keys(term.tilt) | {-1}})
+    light_rows = Rows({key: batch[key] for key in keys(term.weight) | keys(term.tilt) | {EMPTY.key}})
     weight, bare = read(term.weight, batch), replace(term, rows=light_rows, parts=(), offset=0.0)
     return Layout(design, np.broadcast_to(offset, design.shape), weight, bare, column_norms(design, weight))
 
