@@ -10,6 +10,7 @@ from cvx_sa.algorithms.stored.centre import Centre, Prices
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.proposer import Proposer
+from cvx_sa.algorithms.stored.tails import is_on_tail, leap
 from cvx_sa.ipm.program import Status
 
 SUFFICIENT = 1e-4  # of the predicted decrease
@@ -22,6 +23,7 @@ class Descent:
         self.caution = Caution(estimator, tol)
         self.propose = Proposer(self.caution, tol, warm).propose
         self.stumbled = False  # whether some step has failed, or has had nothing to gain
+        self._has_tail = False
         self._last: Proposal | None = None
         self._penalties = Prices()
         self._restored: dict[int, float] = {}  # the excesses at which the last restoration began
@@ -46,11 +48,15 @@ class Descent:
         """The next centre: the same point with a better subproblem, if the step fails. None at a dead end."""
         estimator, caution, centre = self.estimator, self.caution, proposal.centre
         attempts = self._attempts(proposal)
-        refresh |= caution.plan(proposal, self.ratio(proposal))
+        on_tail = is_on_tail(proposal, ratio := self.ratio(proposal))
+        self._has_tail |= on_tail  # its curvature falls with every step
+        refresh |= caution.plan(proposal, ratio) or self._has_tail
         prices = self._merit_prices(proposal)
         predicted = centre.penalty(prices) - proposal.step.change
         noise = centre.merit_rounding(prices) + 0.02 * self.tol * prices.objective * centre.size
         self._note(proposal, futile=predicted <= 50 * noise)
+        if on_tail and (far := leap(estimator, proposal, self.tol)) is not None:
+            return far
         # A step that mends a residual may cost what the subproblem says.
         mending = -2 * min(predicted, 0.0) if proposal.step.status == Status.OPTIMAL else 0.0
         allowed = centre.merit(prices) + noise + mending

@@ -43,7 +43,7 @@ class Estimator:
         whole = all(map(wants_whole_hessian, self.trackers))
         if whole and self.monitor.rows_left >= self.stage.size:
             return [self.stage]
-        return stages(self.model.terms, self.rng, self.monitor)
+        return stages(self.model.terms, self.rng, self.monitor, self.workers)
 
     def begin(self, stage: Stage, x: Array, first: bool) -> None:
         for k, tracker in enumerate(self.trackers):

@@ -7,10 +7,16 @@ from typing import cast
 import numpy as np
 
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
+from cvx_sa.algorithms.stored.survey import columns_of, has_rare_rows, survey
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
+from cvx_sa.losses.base import SmoothLoss
+from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
+from cvx_sa.rows.access import is_in_memory
+from cvx_sa.rows.columns import COUNTS
 from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.threads import Workers
 
 PILOT_ROWS = 1000
 PILOT_ROWS_PER_UNKNOWN = 16
@@ -44,32 +50,28 @@ def all_rows(terms: Sequence[Term]) -> Stage:
     return Stage({rows: rows for rows in tables(terms)}, 0.0)
 
 
-def stages(terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor) -> Iterator[Stage]:
+def stages(
+    terms: Sequence[Term], rng: np.random.Generator, monitor: Monitor, workers: Workers
+) -> Iterator[Stage]:
     """A pilot, a larger sample and all rows, without those that are too close in size to pay.
 
     The data is read once, for the larger sample, so files and clusters see no scattered reads for the pilot.
     """
-    pilots, samples, unknowns = {}, {}, 1
+    pilots, samples = {}, {}
     for rows, positions in tables(terms).items():
-        width = max(sum(part.width for part in terms[position].parts) for position in positions)
-        freedom = max(terms[position].freedom for position in positions)
-        if monitor.rows_left < 2:
-            raise BudgetEnded
-        pilot = min(max(PILOT_ROWS, PILOT_ROWS_PER_UNKNOWN * freedom), max(monitor.rows_left / 8, 1))
-        size = max(
-            pilot,
-            min(
-                rows.count / GROWTH,
-                np.clip(rows.count * width / 64, *SAMPLE_ENTRIES) / width,
-                rows.sample_limit(width),
-                monitor.rows_left / 8,
-            ),
-        )
-        samples[rows] = rows if rows.count <= 3 * pilot else _sample(rows, int(size), rng, monitor)
-        pilots[rows] = (
-            samples[rows] if size <= 3 * pilot else _sample(samples[rows], int(pilot), rng, monitor)
-        )
-        unknowns = max(unknowns, *(len(terms[position].shift) for position in positions))
+        own = [terms[position] for position in positions]
+        pilot, size = _sizes(own, rows, monitor)
+        if rows.count <= 3 * pilot:
+            samples[rows] = rows
+        elif _may_survey(own, rows, monitor) and has_rare_rows(
+            few_rows(columns := columns_of(own), rows), size
+        ):
+            samples[rows] = survey(columns, rows, _sample(rows, pilot, rng, monitor), size, rng, workers)
+            monitor.visit(rows.count + samples[rows].count)
+        else:
+            samples[rows] = _sample(rows, size, rng, monitor)
+        pilots[rows] = samples[rows] if size <= 3 * pilot else _sample(samples[rows], pilot, rng, monitor)
+    unknowns = max(len(term.shift) for term in terms)
     for chosen in [pilots] if pilots == samples else [pilots, samples]:
         sizes = [sample.count for rows, sample in chosen.items() if sample is not rows]
         if sizes:
@@ -85,6 +87,26 @@ def spaced(rows: Rows, most: int = PILOT_ROWS) -> Array:
 def few_rows(term: Term, rows: Rows, most: int = PILOT_ROWS) -> Chunk:
     """The term on a few rows from all over."""
     return Chunk(term, rows.take(spaced(rows, most)))
+
+
+def _sizes(terms: Sequence[Term], rows: Rows, monitor: Monitor) -> tuple[int, int]:
+    """Of the pilot and the larger sample."""
+    if monitor.rows_left < 2:
+        raise BudgetEnded
+    width, budget = max(sum(part.width for part in term.parts) for term in terms), monitor.rows_left / 8
+    pilot = min(max(PILOT_ROWS, PILOT_ROWS_PER_UNKNOWN * max(term.freedom for term in terms)), max(budget, 1))
+    most = min(np.clip(rows.count * width / 64, *SAMPLE_ENTRIES) / width, rows.sample_limit(width), budget)
+    return int(pilot), int(max(pilot, min(rows.count / GROWTH, most)))
+
+
+def _may_survey(terms: Sequence[Term], rows: Rows, monitor: Monitor) -> bool:
+    """Steps on squares and on kinks do not overshoot, so there it would not repay its pass."""
+    return (
+        all(isinstance(term.loss, SmoothLoss) and not isinstance(term.loss, Square) for term in terms)
+        and all(map(is_in_memory, rows.arrays.values()))
+        and COUNTS.key not in rows.arrays
+        and monitor.rows_left >= 4 * rows.count
+    )
 
 
 def _sample(rows: Rows, size: int, rng: np.random.Generator, monitor: Monitor) -> Rows:

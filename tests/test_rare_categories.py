@@ -1,0 +1,58 @@
+"""Categories that a plain sample would miss, against closed forms: with dummies alone, each has its mean."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from scipy.special import xlogy
+
+from cvx_sa import SA_IPM
+from cvx_sa.algorithms.stored.stages import few_rows
+from cvx_sa.algorithms.stored.survey import columns_of, has_rare_rows, survey
+from cvx_sa.compiler import compile_problem
+from cvx_sa.rows.columns import COUNTS
+from cvx_sa.rows.threads import Workers
+
+SIZES = np.array([3, 20_000, 7, 12, 9000, 30, 100, 11_000])  # the first is the reference category
+GROUPS = np.repeat(np.arange(len(SIZES)), SIZES)
+X = np.c_[np.ones(len(GROUPS)), np.eye(len(SIZES))[GROUPS, 1:]]
+
+
+def fit(loss, y, weights):
+    """Unlike weights keep the rows from being merged."""
+    scores = X @ cp.Variable(X.shape[1])
+    problem = cp.Problem(cp.Minimize(weights @ (loss(scores) - cp.multiply(y, scores))))
+    totals = np.bincount(GROUPS, weights)
+    means = np.bincount(GROUPS, weights * y) / totals
+    others = means if loss is cp.exp else -xlogy(1 - means, 1 - means)
+    return problem, totals @ (others - xlogy(means, means))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_categories_take_few_passes(seed):
+    rng = np.random.default_rng(seed)
+    problem, least = fit(cp.exp, rng.poisson(rng.uniform(30, 70, 8)[GROUPS]), rng.uniform(1, 2, len(X)))
+    assert problem.solve(solver=SA_IPM, seed=seed) == pytest.approx(least, rel=1e-8)
+    assert problem.status == cp.OPTIMAL
+    assert problem.solver_stats.extra_stats.passes < 7
+
+
+@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+@pytest.mark.parametrize("group", [0, 3, 6, 7])
+@pytest.mark.parametrize("loss", [cp.logistic, cp.exp])
+def test_a_category_with_one_label_is_named_as_the_cause_in_few_passes(loss, group):
+    rng = np.random.default_rng(group)
+    problem, least = fit(loss, np.arange(len(X)) % 2 * (group != GROUPS), rng.uniform(1, 2, len(X)))
+    with pytest.warns(UserWarning, match="separable"):
+        assert problem.solve(solver=SA_IPM) == pytest.approx(least, rel=3e-8)
+    assert problem.solver_stats.extra_stats.passes < 13
+
+
+def test_a_survey_holds_the_rare_rows_and_its_weights_are_fair():
+    terms = compile_problem(fit(cp.exp, np.ones(len(X)), np.ones(len(X)))[0]).model.terms
+    columns, rows, rng = columns_of(terms), terms[0].rows, np.random.default_rng(0)
+    assert has_rare_rows(few_rows(columns, rows), 2500)
+    sample = survey(columns, rows, rows.sample(np.arange(5, rows.count, 40)), 2500, rng, Workers())
+    table = few_rows(columns, sample, sample.count).jacobians()[0]
+    counts = sample.arrays[COUNTS.key] * rows.count / sample.count
+    assert sample.count < 7500
+    assert counts @ table == pytest.approx(X.sum(axis=0), rel=0.05)
