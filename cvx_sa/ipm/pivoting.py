@@ -39,8 +39,10 @@ class Pivoting:
         units = reciprocal(kinks.terms)
         lengths = np.sqrt(np.einsum("ij,ij,j->i", A, A, units**2))
         self.metric = gram(A, reciprocal(lengths) ** 2) + np.diag(1e-10 / units**2)  # says what is steepest
-        self.bend = (kinks.P.diagonal() / self.metric.diagonal()).max()
-        self.stiffness = 1e6 * self.bend or 1.0  # the least curvature, in that metric, that kinks have added
+        bends = (kinks.P.diagonal() / self.metric.diagonal())[kinks.P.diagonal() > 0]
+        self.bend = float(bends.min()) if len(bends) else 0.0  # the least, in that metric
+        self.stiffness = 1e6 * bends.max(initial=0) or 1.0  # and the least that kinks have added to it
+        self.curvature = kinks.P + np.diag(1e-13 * kinks.P.diagonal())  # safe to factor
 
         jitter = JITTER * (typical(kinks.c * reciprocal(lengths)) or 1.0) * lengths
         jitter *= np.random.default_rng(0).uniform(1, 2, len(A))
@@ -57,7 +59,7 @@ class Pivoting:
 
     def solve(self, tol: float, gap: float | None) -> Solution | None:
         is_jittered = True
-        for count in range(40 + 7 * len(self.x)):
+        for count in range(40 + 9 * len(self.x)):
             direction, slope = self._direction()
             if direction is not None and not self._move(direction, slope):
                 return None if self.bend else self.kinks.ray(direction, count)
@@ -86,7 +88,9 @@ class Pivoting:
                 return side * edges[:, j], -excess[j]
             free = np.append(free, j)
         Z = edges[:, free]
-        amounts = lapack.dposv(Z.T @ (self.kinks.P + self.stiffness * self.metric) @ Z, multipliers[free])[1]
+        amounts = lapack.dposv(Z.T @ (self.curvature + self.stiffness * self.metric) @ Z, multipliers[free])[
+            1
+        ]
         return Z @ amounts, -multipliers[free] @ amounts
 
     def _move(self, direction: Array, slope: float) -> bool:

@@ -8,6 +8,7 @@ from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 
 TIES_PER_LIVE_ROW = (1, 64)  # at first, and once it is known that they have to be live
+TIED_ENTRIES = 300_000  # so many cost less live than the passes that would balance them
 EXACT_SQUARES_WIDTH = 80  # up to here, double precision costs less than the pass that would check single
 # Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
 WHOLE_SQUARES = ((56, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
@@ -35,6 +36,7 @@ def request_for(
         # Far rows need no stand-ins where curvature speaks for them, or where they add nothing.
         steepness = np.inf if tracker.smooth or tracker.constraint else tracker.steepness
     final = count == tracker.all_rows
+    tied_rows = max(TIES_PER_LIVE_ROW[tracker.keeps_ties] * live_rows, TIED_ENTRIES // tracker.width)
     curvature_rows = _curvature_rows(tracker, count, final) if tracker.smooth or live_rows else 0.0
     if not _wants_metric(tracker, refresh, step is None, curvature_rows, count):
         curvature_rows = 0.0
@@ -48,7 +50,7 @@ def request_for(
         curvature_rows,
         single=_single_will_do(tracker, count, whole=final and curvature_rows == np.inf),
         live_rows=live_rows,
-        tied_rows=TIES_PER_LIVE_ROW[tracker.keeps_ties] * live_rows,
+        tied_rows=tied_rows,
         summand=float(np.max(np.abs(theta) * tracker.column_sizes)),
         steepness=steepness,
         step=term.coefficients @ step if step is not None and tracker.asymptotic and final else None,

@@ -22,7 +22,7 @@ from cvx_sa.rows.stored import Rows
 
 LIVE_ROWS = 1600  # half as many where each needs an unknown of its own
 LIVE_ROWS_PER_UNKNOWN = 14
-EVEN = 30  # the largest sketched leverage over the mean, at most, among rows that are all alike
+EVEN = 15  # the largest sketched leverage over the mean, at most, among rows that are all alike
 SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
 
 
