@@ -64,7 +64,9 @@ class Kinks:
         """For a direction without curvature. None if a constraint stops it, or its fall may be rounding."""
         moves, sizes = self.A @ direction, np.abs(direction)
         slope = self.q @ direction + self._costs @ np.maximum(moves, 0)
-        is_open = (moves <= UNPRICED * np.abs(self.A) @ sizes)[self.is_hard].all()
+        noise, priced = np.array([UNPRICED * sizes, sizes * (self.terms > 0)]) @ np.abs(self.A).T
+        # A huge move of unknowns that cost nothing must not hide what the others do to a constraint.
+        is_open = ((moves <= noise) & ((priced == 0) | (priced > noise)))[self.is_hard].all()
         if not (is_open and slope < -1e-6 * (self.terms @ sizes)):
             return None
         duals = self._duals(np.zeros(len(self.c)))
