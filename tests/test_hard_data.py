@@ -161,19 +161,6 @@ def test_a_feasibility_problem():
     assert problem.status == cp.OPTIMAL and error.value <= 2 + 1e-8
 
 
-def test_a_minute_of_unix_times_is_refused_with_a_remedy_that_works():
-    rng = np.random.default_rng(0)
-    X = np.column_stack([rng.normal(size=1000), 1.7e9 + rng.uniform(0, 60, 1000)])
-    y, centred = X[:, 0] + (X[:, 1] - 1.7e9) / 60 + rng.normal(size=1000), X - X.mean(axis=0)
-
-    def solve(X):
-        return cp.Problem(cp.Minimize(cp.sum_squares(X @ cp.Variable(2) + cp.Variable() - y))).solve(SA_IPM)
-
-    with pytest.raises(cp.SolverError, match="subtract its mean"):
-        solve(X)
-    assert solve(centred) == pytest.approx(np.linalg.lstsq(centred, y - y.mean())[1][0], rel=1e-8)
-
-
 @pytest.mark.parametrize("seed", [*range(12), 33, 1412, 7128])
 def test_models_with_realistic_structure(seed):
     verdict = judge_realistic(seed, most_rows=2500)

@@ -151,6 +151,10 @@ class Program:
         hinge_sums = sum(hinges.total(x) for hinges in self.hinges if hinges.row is None)
         return float(smooth + self.l1 @ np.abs(x - self.kink) + hinge_sums)
 
+    def holds(self, x: Array) -> Array:
+        """Which unknowns rest on a bound or a kink."""
+        return (x == self.lower) | (x == self.upper) | (self.l1 > 0) & (x == self.kink)
+
     def magnitudes(self, x: Array, units: Array | float = 1.0) -> Array:
         """|x|, with a floor for the equations whose own unknowns all vanish."""
         sizes = np.abs(x) + 1e-4 * np.abs(x / units).max(initial=0) * units

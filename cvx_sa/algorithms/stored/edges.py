@@ -40,18 +40,25 @@ def off_the_edge(model: Model, result: Result, domains: list[Term], options: Opt
         x = moved_inside(result.x, domains, model.small, pool)
         if x is result.x:
             return result
-        estimator = Estimator(model, Monitor(options), pool)
-        old, new = (true_centre(estimator, point) for point in (result.x, x))
-        rows = _edges(x, [term for term in model.terms if isinstance(term.loss, Nonpositive)], pool)[0]
+        return moved(model, result, x, ON_THE_EDGE, options, pool)
+
+
+def moved(model: Model, result: Result, x: Array, why: str, options: Options, pool: Workers) -> Result:
+    """The result at a point nearby. If it does not measure up there, `why` is the message."""
+    estimator = Estimator(model, Monitor(options), pool)
+    old, new = (true_centre(estimator, point) for point in (result.x, x))
+    constraints = [term for term in model.terms if isinstance(term.loss, Nonpositive)]
+    rows = _edges(x, constraints, pool)[0] if constraints else np.zeros(0)
     tol, report = options.tol or STORED_TOL, result.report
     residuals = [new.violation, *rows, *(new.excesses[bound] / new.scales[bound] for bound in new.excesses)]
     allowed = max(tol * new.size, report.gap + new.rounding)  # an optimum of zero has no size
-    report.gap += abs(new.objective - old.objective)
+    shifted_limits = np.abs(result.duals.z) @ np.abs(model.small.G @ (x - result.x))
+    report.gap += abs(new.objective - old.objective) + float(shifted_limits)
     holds = report.gap <= allowed and max(residuals) <= tol
-    if not holds:
-        report.message = report.message or ON_THE_EDGE
+    status = result.status
+    if status == Status.OPTIMAL and not holds:
+        status, report.message = Status.INACCURATE, why
     terms = tuple(replace(own, value=value) for own, value in zip(result.terms, new.values, strict=True))
-    status = result.status if holds else Status.INACCURATE
     return replace(result, status=status, x=x, objective=new.objective, terms=terms)
 
 
@@ -62,8 +69,7 @@ def moved_inside(x: Array, domains: list[Term], small: Program, pool: Workers) -
     scores, jacobian = _edges(x, domains, pool)
     if not (scores > -MARGIN / 2).any():
         return x
-    is_held = (x == small.lower) | (x == small.upper) | (small.l1 > 0) & (x == small.kink)
-    near, sizes = scores > -100 * max(scores.max(), MARGIN), np.abs(x) * ~is_held
+    near, sizes = scores > -100 * max(scores.max(), MARGIN), np.abs(x) * ~small.holds(x)
     equations = _per_terms(sp.csr_array(small.G)[: small.cones.zero], x)[0]
     moves = np.append(-np.maximum(scores[near] + MARGIN, 0), np.zeros(small.cones.zero))
     matrix = sp.vstack([jacobian[near], equations]) @ sp.diags_array(sizes)

@@ -1,0 +1,163 @@
+"""Finds faint columns: those that a mix of the others nearly, but not quite, matches.
+
+Unix times beside an intercept are one, and so is the cube of a year beside its lower powers. A Gram matrix
+squares what is left of such a column, and so loses it. Orthogonalising the data itself does not.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.linalg import lapack, solve_triangular
+
+from cvx_sa.algorithms.stored.tracker import Tracker
+from cvx_sa.arrays import Array, Matrix, dense, scale_rows
+from cvx_sa.chunk import Chunk
+from cvx_sa.ipm.scaling import reciprocal, rescale
+from cvx_sa.model import Model, Term
+from cvx_sa.rows.columns import Batch, Column, Derived, Field, read, row_count
+from cvx_sa.rows.stored import Rows, Sums
+from cvx_sa.rows.threads import Workers
+
+FAINT = 1e-5  # what is left of a faint column, as a share of the terms that cancel
+NOISE = 1e-14  # and of a redundant one
+HASHES = 3  # rows of a sketch that each row of the data is added to
+
+
+class Faint(NamedTuple):
+    unknown: int
+    direction: Array  # in x, and 1 in that unknown; the data times it is the column's remnant
+    is_redundant: bool  # it is a mix of remnants, whose rounding would pass for information
+
+
+def blind_direction(tracker: Tracker) -> Array | None:
+    """A direction in θ along which the metric is all but singular. None if there is none."""
+    if tracker.metric is None or tracker.well_conditioned:
+        return None
+    term, direction = tracker.term, np.zeros(tracker.width)
+    for score in {part.scores[0] for part in term.parts}:  # one by one: a move of all may change no loss
+        places = places_of(term, score)
+        metric = tracker.metric[np.ix_(places, places)]
+        scale = reciprocal(np.sqrt(np.abs(np.diag(metric))))
+        factor, pivots, rank, _ = lapack.dpstrf(rescale(metric, scale, scale), tol=(3 * FAINT) ** 2)
+        if rank < len(places):
+            free = np.random.default_rng(0).uniform(1, 2, len(places) - rank)
+            bound = solve_triangular(factor[:rank, :rank], factor[:rank, rank:] @ free, check_finite=False)
+            direction[places[pivots - 1]] = scale[pivots - 1] * np.append(-bound, free)
+    return direction if direction.any() else None
+
+
+def moves_scores(term: Term, direction: Array, workers: Workers) -> bool:
+    """By more than rounding, in any row. Along redundant columns they stay put."""
+    uncancelled = direction * np.random.default_rng(0).standard_normal(len(direction))
+    moves = partial(_squared_moves, term.detached, np.array([direction, uncancelled]))
+    left, terms = cast(Rows, term.rows).reduce(moves, workers)
+    return bool(left > NOISE**2 * terms)
+
+
+def _squared_moves(term: Term, directions: Array, batch: Batch, start: int) -> Array:
+    chunk = Chunk(term, batch)
+    moves = chunk.moves(directions) * (chunk.weight != 0)
+    return np.array([np.vdot(move, move) for move in moves])
+
+
+def faint_columns(model: Model, reluctance: Array, workers: Workers) -> list[Faint]:
+    """Each direction moves only unknowns whose reluctance is no greater than its own unknown's.
+
+    A table too short to make a term lies in the small part's rows.
+    """
+    if model.terms:
+        (matrix, terms), rows = _sketch(model, workers), max(cast(Rows, t.rows).count for t in model.terms)
+    else:
+        matrix, rows = dense(model.small.G), len(model.small.h)
+        terms = np.linalg.norm(matrix, axis=0)
+    # With few rows, any column is a mix of enough others. Large ones go first: a penalty holds them least.
+    order = np.lexsort((-terms, reluctance))
+    order = order[terms[order] > 0]
+    left = np.abs(np.diag(np.linalg.qr(matrix[:, order] / terms[order], "r")))
+    return _eliminate(matrix, terms, order, rows) if ((left > NOISE) & (left < 10 * FAINT)).any() else []
+
+
+def _eliminate(matrix: Array, terms: Array, order: Array, rows: int) -> list[Faint]:
+    """Gram-Schmidt. Row k of Q is the mix W[k] of the columns, where a faint one counts as its remnant."""
+    found: list[Faint] = []
+    size, lengths, noises, rank = len(terms), terms.copy(), NOISE * terms, 0
+    Q, W = np.zeros((len(order), len(matrix))), np.zeros((len(order), size))
+    for j in order:
+        rest, mix = matrix[:, j].copy(), np.eye(1, size, j)[0]
+        for _ in range(2):  # the second round removes the first one's rounding
+            shares = Q[:rank] @ rest
+            rest -= shares @ Q[:rank]
+            mix -= shares @ W[:rank]
+        left, parts, noise = np.linalg.norm(rest), np.abs(mix) * lengths, np.abs(mix) @ noises
+        # Small parts are left in the remnant, so that their unknowns need not change.
+        needed = mix * ((parts > 3 * max(left, noise)) | (np.arange(size) == j))
+        if left > noise:
+            if left < FAINT * parts.sum():
+                found.append(Faint(j, _in_x(needed, found), is_redundant=False))
+                mix, lengths[j], noises[j] = mix - needed, left, noise
+                mix[j] = 1
+            Q[rank], W[rank], rank = rest / left, mix / left, rank + 1
+        elif rank < rows and any(needed[each.unknown] for each in found):
+            found.append(Faint(j, _in_x(needed, found), is_redundant=True))
+    return found
+
+
+def _in_x(mix: Array, found: list[Faint]) -> Array:
+    """The direction for a mix in which the faint columns count as their remnants."""
+    direction = mix.copy()
+    direction[[each.unknown for each in found]] = 0
+    return direction + sum(mix[each.unknown] * each.direction for each in found)
+
+
+def _sketch(model: Model, workers: Workers) -> tuple[Array, Array]:
+    """A short matrix whose columns mix as the unknowns' do in all rows, and the size of each one's terms."""
+    blocks, squares = [], np.zeros(model.small.size)
+    for term in model.terms:
+        rows, scores = cast(Rows, term.rows), sorted({s for part in term.parts for s in part.scores})
+        height = 2 * min(sum(part.width for part in term.parts), rows.count) + 200
+        hashed = partial(_hashed, [side_by_side(term, score) for score in scores], term.weight, height)
+        for score, total in zip(scores, rows.reduce(hashed, workers), strict=True):
+            total, coefficients = total / np.sqrt(rows.count), term.coefficients[places_of(term, score)]
+            blocks.append(total @ coefficients)
+            squares += (np.linalg.norm(total, axis=0) @ abs(coefficients)) ** 2
+    return np.vstack(blocks), np.sqrt(squares)
+
+
+def _hashed(columns: list[Column], weight: Column, height: int, batch: Batch, start: int) -> Sums:
+    """Each row that has any weight is added, times random factors, to a few random rows of the sketch."""
+    count, rng = row_count(batch), np.random.default_rng(start)
+    factors = rng.uniform(-1, 1, (count, HASHES)) * np.reshape(read(weight, batch) != 0, (-1, 1))
+    targets, starts = rng.integers(height, size=count * HASHES), HASHES * np.arange(count + 1)
+    hashing = sp.csc_array((factors.ravel(), targets, starts), (height, count))
+    return Sums(dense(hashing @ read(column, batch)) for column in columns)
+
+
+def places_of(term: Term, score: int) -> Array:
+    """The entries of θ that add to one score."""
+    owners = [np.repeat(part.scores, part.width) for part in term.parts]
+    return np.flatnonzero(np.concatenate(owners) == score)
+
+
+def side_by_side(term: Term, score: int, wanted: Array | None = None) -> Column:
+    """The data that those entries multiply, or only the entries that a mask wants."""
+    inputs: list[Column] = [Field(next(iter(cast(Rows, term.rows).arrays)))]
+    picks, start = [], 0
+    for part in (part for part in term.parts if score in part.scores):
+        own = slice(None) if wanted is None else np.flatnonzero(wanted[start : start + part.width])
+        picks.append((own, part.scores.index(score)))
+        inputs += [1.0 if part.data is None else part.data, part.scale]
+        start += part.width
+    return Derived(partial(_join, picks), tuple(inputs))
+
+
+def _join(picks: list[tuple[Any, int]], any_field: Matrix, *inputs: Any) -> Matrix:
+    count, blocks = any_field.shape[0], []
+    for (own, place), data, scale in zip(picks, inputs[::2], inputs[1::2], strict=True):
+        data = data if np.ndim(data) else np.ones((count, 1))
+        scale = dense(scale)[:, place] if np.ndim(scale) == 2 else np.broadcast_to(scale, count)
+        blocks.append(scale_rows(data[:, own], scale))
+    if any(map(sp.issparse, blocks)):
+        return sp.hstack(list(map(sp.csr_array, blocks)), "csr")
+    return np.hstack(blocks)

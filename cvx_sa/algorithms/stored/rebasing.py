@@ -1,0 +1,115 @@
+"""When a solve changes to a better basis, and what it may claim once it has changed back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import cast
+
+from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.stored.basis import Basis
+from cvx_sa.algorithms.stored.edges import moved
+from cvx_sa.algorithms.stored.faint import blind_direction, moves_scores
+from cvx_sa.algorithms.stored.small import solve_small
+from cvx_sa.algorithms.stored.tracker import Tracker
+from cvx_sa.ipm.program import Status
+from cvx_sa.model import Model, Term
+from cvx_sa.report import Result
+from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.threads import Workers, serial_blas
+
+SMALL_ENTRIES = 100_000  # of a small part that is searched for faint columns
+LOST_DIGITS = (
+    "Some columns so nearly cancel that their coefficients would need more digits than a float has to reach"
+    " the tolerance. Centring those columns would cure it."
+)
+
+Inspection = Callable[[list[Tracker]], None]
+Solver = Callable[[Model, Result | None, Inspection | None], Result]
+
+
+class BetterBasis(Exception):
+    """Ends a search in the basis that it was given."""
+
+    def __init__(self, basis: Basis):
+        self.basis = basis
+
+
+@dataclass(frozen=True)
+class Rebased:
+    """The memory of a solve in another basis."""
+
+    basis: Basis
+    result: Result  # in that basis
+
+
+@dataclass
+class Rebasing:
+    model: Model
+    monitor: Monitor
+    pool: Workers
+    has_surveyed: bool = False
+
+    def solve(self, search: Solver, previous: Result | None) -> Result:
+        """It looks for faint columns if a metric is blind to a move of the scores, or the search fails."""
+        kept = None if previous is None else previous.memory
+        if isinstance(kept, Rebased) and kept.basis.fits(self.model):
+            basis, previous = kept.basis, kept.result
+        else:
+            try:
+                result = search(self.model, previous, self._inspect)
+                if result.status in (Status.FAILED, Status.INACCURATE):
+                    self._survey()
+                return result
+            except BetterBasis as better:
+                basis = better.basis
+            previous = previous and replace(previous, x=basis.point(previous.x), memory=None)
+        rewritten = basis.rewritten(self.model)
+        found = search(rewritten, previous, None)
+        return replace(self._restored(basis, rewritten, found), memory=Rebased(basis, found))
+
+    def solve_small(self, tol: float, previous: Result | None) -> Result:
+        """A model without terms. Its rows need not be a table, so a second answer must prove to be better."""
+        small, report = self.model.small, self.monitor.report
+        first = solve_small(small, self.monitor, tol, previous)
+        if first.status == Status.LIMIT or not 0 < len(small.h) * small.size <= SMALL_ENTRIES:
+            return first
+        with serial_blas:
+            if (basis := Basis.of(self.model, self.pool)) is None:
+                return first
+        rewritten, gap = basis.rewritten(self.model), report.gap
+        second = solve_small(rewritten.small, self.monitor, tol, None)
+        is_lower = second.objective < first.objective - tol * abs(first.objective) - gap - report.gap
+        if second.status == Status.OPTIMAL and (first.status != Status.OPTIMAL or is_lower):
+            return replace(self._restored(basis, rewritten, second), memory=None)
+        report.gap = gap
+        return first
+
+    def _inspect(self, trackers: list[Tracker]) -> None:
+        for tracker in trackers:
+            if not self.has_surveyed and self._is_suspect(tracker):
+                self._survey()
+
+    def _is_suspect(self, tracker: Tracker) -> bool:
+        if tracker.all_rows * tracker.term.scores <= tracker.width:  # its metric is singular in any case
+            return True
+        direction, term = blind_direction(tracker), tracker.term
+        return direction is not None and self._affords(term) and moves_scores(term, direction, self.pool)
+
+    def _survey(self) -> None:
+        if not self.has_surveyed and self._affords(*self.model.terms):
+            self.has_surveyed = True
+            if basis := Basis.of(self.model, self.pool):
+                raise BetterBasis(basis)
+
+    def _affords(self, *terms: Term) -> bool:
+        """Counts a pass for each term, unless that would use up the budget."""
+        rows = sum(cast(Rows, term.rows).count for term in terms)
+        affords = not self.monitor.stopped and self.monitor.rows_left > rows
+        self.monitor.visit(affords * rows)
+        return affords
+
+    def _restored(self, basis: Basis, rewritten: Model, found: Result) -> Result:
+        """The way back rounds x, and terms that cancel magnify that. So the result is measured again."""
+        x = basis.original_point(self.model.small, found)
+        if found.status in (Status.OPTIMAL, Status.INACCURATE, Status.LIMIT):
+            found = moved(rewritten, found, basis.point(x), LOST_DIGITS, self.monitor.options, self.pool)
+        return replace(basis.with_original_duals(found), x=x)

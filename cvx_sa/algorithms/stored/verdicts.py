@@ -1,0 +1,94 @@
+"""The status that the evidence on all rows allows, and the result that goes with it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvx_sa.algorithms.stored import outcome
+from cvx_sa.algorithms.stored.caution import SLOW
+from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.edges import ON_THE_EDGE, moved_inside
+from cvx_sa.algorithms.stored.feasibility import domains_of
+from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.algorithms.stored.rays import falls_without_limit, has_endless_tail
+from cvx_sa.algorithms.stored.stopping import Judge
+from cvx_sa.arrays import Array
+from cvx_sa.ipm.doubts import rounds_off_constants
+from cvx_sa.ipm.program import Status
+from cvx_sa.report import Result
+
+NO_MINIMISER = (
+    "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
+    " that the data is separable, in whole or in part. A penalty or bounds will give it one."
+)
+ROUNDED = "Rounding errors stopped the solve short of the tolerance."
+STALLED = "The steps stopped making progress. A penalty or bounds on the variables may help."
+OUT_OF_BUDGET = "A budget or the callback ended the solve."
+
+
+@dataclass
+class Verdicts:
+    """Each method takes the last centre, and the last proposal, which was made at it or just before."""
+
+    judge: Judge
+    lifts: Array  # by which lower bounds were raised off the apexes of cones
+    unless_feasible: Callable[[], Result | None]  # searches for any feasible point; None if it finds one
+    cold_scale: float = 0.0  # the judge's scale in the solve that this one continues
+
+    @property
+    def scale(self) -> float:
+        return self.cold_scale or self.judge.scale
+
+    def proved(self, centre: Centre, proposal: Proposal, steps: int, ratio: float) -> Result | None:
+        """An optimum, a certificate or an endless fall. None while there is no proof of any."""
+        judge, step = self.judge, proposal.step
+        if judge.is_solved(centre):
+            if centre.small.cones.soc and rounds_off_constants(centre.small, centre.x):
+                return self.result(Status.INACCURATE, centre, proposal, ROUNDED)
+            return self.result(Status.OPTIMAL, centre, proposal)
+        is_refuted = step.status == Status.INFEASIBLE and judge.residual(centre) > judge.tol
+        if is_refuted or judge.proves_infeasible(proposal):
+            return outcome.infeasible(judge.estimator, step.duals, proposal)
+        is_doubtful = judge.has_floor or step.solution.is_doubtful or centre.violation > 1e-5
+        if step.status == Status.UNBOUNDED and not is_doubtful:
+            return self.unless_feasible() or outcome.unbounded(judge.estimator, step.x, step.duals)
+        is_creeping = proposal.decrease < np.inf and ratio > SLOW and judge.strained(centre)
+        if is_creeping and judge.residual(centre) <= judge.tol:
+            return self._endless_fall(centre, proposal, steps, ratio)
+        return None
+
+    def _endless_fall(self, centre: Centre, proposal: Proposal, steps: int, ratio: float) -> Result | None:
+        """Steps stay slow while scores keep moving, if the objective only nears its infimum or has none."""
+        estimator = self.judge.estimator
+        if ratio < 1 and self.judge.is_close(centre) and has_endless_tail(estimator, proposal):
+            return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
+        if steps % 8 == 0 and falls_without_limit(estimator, proposal):
+            return outcome.unbounded(estimator, proposal.move, proposal.step.duals)
+        return None
+
+    def short_of_tolerance(self, centre: Centre, proposal: Proposal | None) -> Result:
+        """When the steps can do no more."""
+        if self.judge.is_nearly_solved(centre):
+            return self.result(
+                Status.INACCURATE if self.judge.tol else Status.LIMIT, centre, proposal, ROUNDED
+            )
+        return self.unless_feasible() or self.result(Status.FAILED, centre, proposal, STALLED)
+
+    def result(self, status: Status, centre: Centre, proposal: Proposal | None, message: str = "") -> Result:
+        """The search has eased the model in two ways, and an optimum must hold without either."""
+        judge, estimator, report = self.judge, self.judge.estimator, self.judge.estimator.monitor.report
+        report.gap, report.message, true = judge.gap(centre), message, centre
+        if centre.relies_on_extension:
+            x = moved_inside(centre.x, domains_of(estimator.model), centre.small, estimator.workers)
+            true = outcome.true_centre(estimator, x)
+            report.gap = judge.gap_with_true_losses(centre, true)
+            holds = report.gap <= judge.tolerance(centre) and judge.residual(true) <= judge.tol
+            if status == Status.OPTIMAL and not holds:
+                status = Status.INACCURATE if true.finite else Status.FAILED
+                return self.unless_feasible() or self.result(status, centre, proposal, ON_THE_EDGE)
+        result = outcome.at_point(estimator, status, true, judge.proof or proposal)
+        report.gap += (cost := float(result.duals.lower @ self.lifts))
+        if status == Status.OPTIMAL and cost > max(judge.tol * centre.size, 1e-11 * self.scale):
+            result, report.message = replace(result, status=Status.INACCURATE), ROUNDED
+        return result

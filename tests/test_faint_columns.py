@@ -1,0 +1,160 @@
+"""Columns that a mix of the others nearly matches give the same optimum as the centred data."""
+
+import cvxpy as cp
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import cvx_sa
+from cvx_sa import SA_IPM
+
+EPOCH = 1.7e9
+
+
+def table(kind, rows):
+    """Raw columns, clean ones with the same span, and a response. The first two columns are shared."""
+    rng = np.random.default_rng(0)
+    plain, ones, times = rng.normal(size=(rows, 2)), np.ones(rows), EPOCH + 3600 * rng.random(rows)
+    hours, dummies = (times - EPOCH) / 3600, np.eye(3)[np.arange(rows) % 3]
+    years, ends = rng.integers(1990, 2021, (rows, 1)), times + rng.exponential(100, rows)
+    is_rare = np.arange(rows) < 12
+    raw, clean = {
+        "an hour": ([times, ones], [hours, ones]),
+        "nanoseconds": ([2.0**30 * times, ones], [hours, ones]),
+        "dummies": ([times, dummies], [hours, dummies]),
+        "a dummy trap": ([times, dummies, ones], [hours, dummies]),
+        "a rare group's trend": ([times * is_rare, is_rare, ones], [hours * is_rare, is_rare, ones]),
+        "start, end and length": ([times, ends, ends - times, ones], [hours, (ends - times) / 100, ones]),
+        "a cubic": ([years ** np.arange(4)], [((years - 2005) / 16) ** np.arange(4)]),
+    }[kind]
+    raw, clean = np.column_stack([plain, *raw]), np.column_stack([plain, *clean])
+    return raw, clean, clean @ rng.normal(size=clean.shape[1]) / 2 + rng.normal(size=rows)
+
+
+MODELS = {
+    "squares": lambda z, y: (cp.mean(cp.square(z - y)), []),
+    "logistic": lambda z, y: (cp.mean(cp.logistic(cp.multiply(np.sign(np.median(y) - y), z))), []),
+    "absolute": lambda z, y: (cp.mean(cp.abs(z - y)), []),
+    "cvar": lambda z, y: (cp.cvar(cp.abs(z - y), 0.8), []),
+    "envelope": lambda z, y: (cp.mean(z), [z >= y]),
+}
+
+
+def posed(model, X, y):
+    w = cp.Variable(X.shape[1])
+    loss, constraints = MODELS[model](X @ w, y)
+    return cp.Problem(cp.Minimize(loss + 0.01 * cp.norm1(w[:2])), constraints)
+
+
+def exact(problem):
+    return problem.solve(solver=cp.CLARABEL, tol_gap_rel=1e-9, tol_gap_abs=1e-9, tol_feas=1e-9)
+
+
+def assert_reaches(problem, expected, **options):
+    problem.solve(solver=SA_IPM, **options)
+    assert problem.status == cp.OPTIMAL
+    assert (problem.value, problem.objective.value) == pytest.approx((expected, expected), rel=2e-8)
+
+
+KINDS = "an hour", "nanoseconds", "dummies", "a dummy trap", "start, end and length", "a cubic"
+
+
+@pytest.mark.parametrize("rows", [25, 200])
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_raw_columns(kind, model, rows):
+    raw, clean, y = table(kind, rows)
+    assert_reaches(posed(model, raw, y), exact(posed(model, clean, y)))
+
+
+@pytest.mark.parametrize("model", ["squares", "logistic", "absolute"])
+@pytest.mark.parametrize("kind", ["a dummy trap", "a rare group's trend"])
+def test_rows_that_are_sampled(kind, model):
+    raw, clean, y = table(kind, 10_000)
+    assert_reaches(posed(model, raw, y), posed(model, clean, y).solve(solver=SA_IPM))
+
+
+@pytest.mark.parametrize("stored", [sp.csr_array, sp.csc_array, lambda X: da.from_array(X, (150, -1))])
+def test_storage(stored):
+    raw, clean, y = table("dummies", 300)
+    assert_reaches(posed("squares", cvx_sa.data(stored(raw)), y), exact(posed("squares", clean, y)))
+
+
+@pytest.mark.parametrize("model", ["squares", "logistic", "absolute"])
+def test_more_columns_than_rows(model):
+    (raw, clean, y), more = table("an hour", 40), np.random.default_rng(1).normal(size=(40, 60))
+
+    def lasso(X, unit):
+        w, b = cp.Variable(63), cp.Variable()
+        loss = MODELS[model](np.c_[X[:, :3], more] @ w + b, y)[0]
+        return cp.Problem(cp.Minimize(loss + 0.1 * np.r_[1, 1, unit, np.ones(60)] @ cp.abs(w)))
+
+    assert_reaches(lasso(raw, 1), exact(lasso(clean, 1 / 3600)))
+
+
+def test_classes():
+    raw, clean, y = table("an hour", 200)
+    labels = np.eye(3)[np.digitize(y, np.quantile(y, [0.3, 0.7]))]
+
+    def multinomial(X):
+        Z = X @ cp.Variable((4, 3))
+        return cp.Problem(cp.Minimize(cp.mean(cp.log_sum_exp(Z, axis=1) - cp.sum(cp.multiply(labels, Z), 1))))
+
+    assert_reaches(multinomial(raw), exact(multinomial(clean)))
+
+
+@pytest.mark.parametrize("model", ["squares", "absolute"])
+@pytest.mark.parametrize("penalty", [cp.norm1, cp.sum_squares])
+def test_a_path_with_penalties_and_bounds_on_the_columns_that_cancel(model, penalty):
+    (raw, clean, y), weight = table("dummies", 200), cp.Parameter(nonneg=True)
+    units = np.array([1, 1, 1 / 3600, 1e5, 1e5, 1e5])
+    w, v = cp.Variable(6, bounds=[-2 * units, 2 * units]), cp.Variable(6)
+    meant = cp.hstack([v[:3], (v[3:] - EPOCH / 3600 * v[2]) / 1e5])
+    limits = w[0] <= -1, v[0] <= -1
+
+    def fit(z, coefficients, *constraints):
+        return cp.Problem(
+            cp.Minimize(MODELS[model](z, y)[0] + weight * penalty(coefficients)), list(constraints)
+        )
+
+    ours, theirs = fit(raw @ w, w / units, limits[0]), fit(clean @ v, meant, limits[1], cp.abs(meant) <= 2)
+    for weight.value in 1e-3, 1e-2, 0.0, 10.0:
+        assert_reaches(ours, exact(theirs))
+        assert limits[0].dual_value == pytest.approx(limits[1].dual_value, rel=1e-4)
+
+
+def test_the_duals_of_row_constraints():
+    raw, clean, y = table("an hour", 200)
+    ours, theirs = posed("envelope", raw, y), posed("envelope", clean, y)
+    assert_reaches(ours, exact(theirs))
+    assert ours.constraints[0].dual_value == pytest.approx(theirs.constraints[0].dual_value, abs=1e-6)
+
+
+@pytest.mark.parametrize("model", ["squares", "absolute"])
+def test_a_signal_in_a_columns_twelfth_digit(model):
+    """The coefficients' own rounding then moves a kinked loss by more than the tolerance."""
+    rng = np.random.default_rng(0)
+    base, signal = rng.integers(-(2**20), 2**20, (2, 300)) / 2**20
+    raw = np.c_[
+        rng.normal(size=(300, 2)), base, 2**17 + base + 2.0**-15 * np.round(signal, 0) / 16, np.ones(300)
+    ]
+    clean, y = np.c_[raw[:, :3], np.round(signal), raw[:, 4]], signal + rng.normal(size=300)
+    problem, expected = posed(model, raw, y), exact(posed(model, clean, y))
+    if model == "squares":
+        assert (problem.solve(solver=SA_IPM), problem.status) == (
+            pytest.approx(expected, rel=1e-8),
+            cp.OPTIMAL,
+        )
+    else:
+        with pytest.warns(UserWarning, match="more digits"):
+            assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-5)
+        assert problem.status == cp.OPTIMAL_INACCURATE
+        assert problem.solver_stats.extra_stats.gap >= 0.9 * (problem.value - expected)
+
+
+def test_a_column_that_is_a_rounded_sum_of_others_is_not_fitted():
+    _, X, y = table("an hour", 5000)
+    problem = posed("squares", np.c_[X, 0.1 * X[:, 0] + 0.7 * X[:, 2] + 0.3], y)
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL and np.abs(problem.variables()[0].value).max() < 100
