@@ -36,4 +36,4 @@ def product(left: Matrix, right: Matrix) -> Array:
 
 def square(matrix: Matrix) -> Array:
     """matrixᵀ matrix, dense and in double precision."""
-    return dense(matrix.T @ matrix).astype(float, copy=False)
+    return dense(product(matrix.T, matrix)).astype(float, copy=False)

@@ -13,7 +13,7 @@ from cvx_sa.losses.base import Curvature
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import COUNTS, Batch, read, row_count
 
-BLOCK_ENTRIES = 2**18
+BLOCK_ENTRIES = 2**17
 GRAM_ENTRIES = 2**19
 SPARSE_SHARE = 0.08  # with more nonzeros than this, dense products are faster
 
@@ -178,7 +178,7 @@ class Chunk:
         blocks = [np.ones((count, 1)) if data is None else data[rows] for data in self._data]
         blocks = [data.astype(precision, copy=False) for data in blocks]
         scaled = list(zip(blocks, np.multiply(factor, self._scales), strict=True))
-        grid = [[left.T @ right * (a * b) for right, b in scaled] for left, a in scaled]
+        grid = [[product(left.T, right) * (a * b) for right, b in scaled] for left, a in scaled]
         return np.block(grid) if len(grid) > 1 else grid[0][0]
 
     def _assemble(
