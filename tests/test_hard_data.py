@@ -43,7 +43,7 @@ def test_a_feasible_set_without_an_interior(kind):
 @pytest.mark.parametrize(
     "seed",
     [12, 35, 129, 147, 246, 323, 399, 443, 595, 728, 1059, 1071, 1142, 1355, 2753, 10896, 20732, 21828]
-    + [61, 30470, 71225, 75312, 91993, 80318, 91885, 100906, 800994, 801222],
+    + [61, 30470, 71225, 75312, 91993, 80318, 91885, 100906, 81354, 410069, 800994, 801222],
 )
 def test_models_that_the_soak_found_hard(seed):
     verdict = judge(RandomModel(draw_recipe(seed)), SA_IPM)

@@ -10,10 +10,15 @@ from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.stages import few_rows
 from cvx_sa.arrays import Array
+from cvx_sa.ipm.program import Program
 from cvx_sa.losses.base import KinkedLoss, Loss
-from cvx_sa.losses.piecewise_linear import Nonpositive
+from cvx_sa.losses.logarithm import NegativeLog
+from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
+from cvx_sa.losses.power import FallingPower
+from cvx_sa.model import Term
 
 NOISE = 1e-7  # in a ray from the interior-point core
+ESCAPED = 1e-11, 1e-14  # and in an x that has run far, or has also drifted where no loss cares
 
 
 @dataclass(frozen=True)
@@ -40,16 +45,62 @@ class Recession(KinkedLoss):
 def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool:
     """Tests a subproblem's ray on all the stage's rows, and pins the row constraints that block it."""
     ray = np.where(np.abs(ray) > 1e-2 * NOISE * np.abs(ray).max(), ray, 0.0)
+    return _growth(estimator, centre, ray, NOISE) < -NOISE
+
+
+def escape(estimator: Estimator, centre: Centre) -> Array | None:
+    """A ray on which nothing rises and some logarithm or root falls for ever, though at no steady rate.
+
+    Steps that follow one multiply x again and again, so x itself comes to point along it.
+    """
+    endless = [k for k, tracker in enumerate(estimator.trackers) if _has_no_floor(tracker.original)]
+    if not (endless and (ray := _open_part(centre.small, centre.x)).any()):
+        return None
+    for noise in ESCAPED:
+        if _growth(estimator, centre, ray, noise) > noise:
+            return None
+        if any(_rises(estimator, centre, k, ray, 1e6 * noise) for k in endless):
+            return ray
+    return None
+
+
+def _rises(estimator: Estimator, centre: Centre, k: int, ray: Array, share: float) -> bool:
+    """Whether the score of some row that has any weight rises by this share of a typical move."""
+    term = estimator.trackers[k].term
+    move = term.coefficients @ ray
+    beyond = replace(term, loss=Hinge(), offset=-share * _typical_move(estimator, centre, k, move), tilt=0.0)
+    return estimator.fold({k: Request(beyond, move)})[k].value > 0
+
+
+def _has_no_floor(term: Term) -> bool:
+    is_root = isinstance(term.loss, FallingPower) and term.loss.p > 0
+    return term.bound is None and (is_root or isinstance(term.loss, NegativeLog))
+
+
+def _open_part(small: Program, x: Array) -> Array:
+    """x without the unknowns that a penalty, a bound or a constraint keeps from growing for ever."""
+    is_unbounded = np.isinf(np.where(x > 0, small.upper, small.lower))
+    ray, sizes = x * (is_unbounded & (small.P.diagonal() == 0) & (small.l1 == 0)), abs(small.G)
+    while len(small.h):
+        terms = np.maximum.reduceat(sizes @ np.abs(ray), small.cones.starts())
+        if not (blocks := small.cones.excess(-(small.G @ ray)) > ESCAPED[0] * terms).any():
+            break
+        ray[blocks.repeat(small.cones.sizes()) @ sizes > 0] = 0
+    return ray
+
+
+def _growth(estimator: Estimator, centre: Centre, ray: Array, noise: float) -> float:
+    """The objective's rate far along the ray, as a share of its parts. ∞ if it breaks a sum's limit."""
     requests, tilted = {}, 0.0
     for k, tracker in enumerate(estimator.trackers):
         term, move = tracker.term, tracker.term.coefficients @ ray
-        typical = np.abs(move) @ np.sqrt(np.diag(estimator.gram(centre, k)) / tracker.all_rows)
+        typical = _typical_move(estimator, centre, k, move)
         if term.bound is None:  # the moves that the loss takes for noise still reach the tilt
             tilted += typical * tracker.all_rows * np.abs(few_rows(term, estimator.rows(tracker)).tilt).mean()
         if term.root:
             requests[k] = Request(replace(term, offset=0.0), move)
         else:
-            along = replace(term, loss=Recession(term.loss, NOISE * typical), offset=0.0)
+            along = replace(term, loss=Recession(term.loss, noise * typical), offset=0.0)
             requests[k] = Request(along, move, live_rows=len(move) if tracker.constraint else 0)
     small = estimator.model.small
     rates: dict[int | None, float] = {None: float(small.q @ ray + small.l1 @ np.abs(ray))}
@@ -62,8 +113,13 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
         own = 0.0 if term.bound is None else -ray[term.bound]
         rates[term.bound] = rates.get(term.bound, own) + term.finish(summary.value)
         sizes[term.bound] = sizes.get(term.bound, abs(own)) + term.finish(summary.magnitude)
-    falls = rates.pop(None) < -NOISE * sizes[None]
-    return bool(falls and all(rate <= NOISE * sizes[bound] for bound, rate in rates.items()))
+    growth = rates.pop(None) / (sizes[None] or 1.0)
+    return growth if all(rate <= noise * sizes[bound] for bound, rate in rates.items()) else np.inf
+
+
+def _typical_move(estimator: Estimator, centre: Centre, k: int, move: Array) -> float:
+    """Of a term's scores, with what cancels counted apart."""
+    return float(np.abs(move) @ np.sqrt(np.diag(estimator.gram(centre, k)) / estimator.trackers[k].all_rows))
 
 
 def has_endless_tail(estimator: Estimator, proposal: Proposal) -> bool:

@@ -211,7 +211,7 @@ class Search:
         swept = np.clip(centre.x * (np.abs(centre.x) > DUST), small.lower, small.upper)
         is_dusty = (swept != centre.x).any() and not self.judge.is_nearly_solved(centre)
         result = self._finish(verdicts, self.estimator.restart(swept), None) if is_dusty else None
-        return result or verdicts.short_of_tolerance(cast(Centre, self.centre), self.proposal)
+        return result or verdicts.short_of_tolerance(cast(Centre, self.centre), cast(Proposal, self.proposal))
 
     def _out_of_budget(self, verdicts: Verdicts) -> Result:
         if self._project() is None and self.centre is not None:

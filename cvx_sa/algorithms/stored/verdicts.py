@@ -11,7 +11,7 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.edges import ON_THE_EDGE, moved_inside
 from cvx_sa.algorithms.stored.feasibility import domains_of
 from cvx_sa.algorithms.stored.proposal import Proposal
-from cvx_sa.algorithms.stored.rays import falls_without_limit, has_endless_tail
+from cvx_sa.algorithms.stored.rays import escape, falls_without_limit, has_endless_tail
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.doubts import rounds_off_constants
@@ -65,10 +65,17 @@ class Verdicts:
             return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
         if steps % 8 == 0 and falls_without_limit(estimator, proposal):
             return outcome.unbounded(estimator, proposal.move, proposal.step.duals)
-        return None
+        return self._escaped(centre, proposal) if steps % 8 == 0 else None
 
-    def short_of_tolerance(self, centre: Centre, proposal: Proposal | None) -> Result:
+    def _escaped(self, centre: Centre, proposal: Proposal) -> Result | None:
+        if centre.violation > 1e-5 or (ray := escape(self.judge.estimator, centre)) is None:
+            return None
+        return self.unless_feasible() or outcome.unbounded(self.judge.estimator, ray, proposal.step.duals)
+
+    def short_of_tolerance(self, centre: Centre, proposal: Proposal) -> Result:
         """When the steps can do no more."""
+        if result := self._escaped(centre, proposal):
+            return result
         if self.judge.is_nearly_solved(centre):
             return self.result(
                 Status.INACCURATE if self.judge.tol else Status.LIMIT, centre, proposal, ROUNDED
