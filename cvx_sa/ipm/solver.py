@@ -22,7 +22,6 @@ from cvx_sa.ipm.screening import solve_screened
 
 GUESSING_ROUNDS = 20
 POLISHING_ROUNDS = 4
-LEAST_BEND = 1e-12  # of its terms; a flatter valley is lost in the regularisation
 
 
 def solve(
@@ -132,19 +131,7 @@ def _follow(
         second = attempt(program, trust_b=False)
         if second[1].status is Status.OPTIMAL:
             return second
-    if program.origin is not None and found.status is Status.UNBOUNDED and (bend := _bend(program, found.x)):
-        # Nearly collinear columns make a long valley, whose bottom lies at the ray over its curvature.
-        second = attempt(program, units=np.maximum(np.abs(found.x) / bend, path.form.columns))
-        if second[1].status in (Status.OPTIMAL, Status.INACCURATE):
-            return second
     return follow_far((path, found), attempt)
-
-
-def _bend(program: Program, ray: Array) -> float:
-    """The curvature along a ray. 0 if it is too slight to use, or if the descent lies in flat unknowns."""
-    bend, terms = ray @ program.P @ ray, np.abs(ray) @ abs(program.P) @ np.abs(ray)
-    is_real = bend > LEAST_BEND * terms and program.q @ (ray * (program.P.diagonal() > 0)) < -0.5
-    return float(bend) if is_real else 0.0
 
 
 def _from_interior(
