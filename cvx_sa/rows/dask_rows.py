@@ -19,7 +19,7 @@ from tqdm.dask import TqdmCallback
 from cvx_sa.arrays import Array
 from cvx_sa.rows import progress
 from cvx_sa.rows.columns import Batch
-from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.stored import JUST_THE_DATA, Cache, Rows
 from cvx_sa.rows.threads import Workers, serial_blas
 
 S = TypeVar("S")
@@ -66,10 +66,10 @@ class DaskRows(Rows):
     def slice(self, start: int, stop: int) -> Batch:
         return self.take(np.arange(start, min(stop, self.count)))
 
-    def reduce(self, fold: Callable[[Batch, int], S], workers: Workers, scratch: float = 0) -> S:
-        shared_fold = dask.delayed(_Opaque(fold), traverse=False)
+    def reduce(self, fold: Callable[[Batch, int], S], workers: Workers, cache: Cache = JUST_THE_DATA) -> S:
+        shared_fold = dask.delayed(_Opaque((fold, cache)), traverse=False)
         sums = [
-            dask.delayed(_fold_block)(list(self.arrays), blocks, shared_fold, start, scratch)
+            dask.delayed(_fold_block)(list(self.arrays), blocks, shared_fold, start)
             for start, _, blocks in self._blocks
         ]
         while len(sums) > 1:
@@ -93,10 +93,10 @@ def _take_block(keys: list[int], blocks: list[Any], indices: Array) -> Batch:
     return Rows(dict(zip(keys, blocks, strict=True))).take(indices)
 
 
-def _fold_block(keys: list[int], blocks: list[Any], fold: _Opaque, first: int, scratch: float) -> Any:
-    rows = Rows(dict(zip(keys, blocks, strict=True)))
+def _fold_block(keys: list[int], blocks: list[Any], shared: _Opaque, first: int) -> Any:
+    rows, (fold, cache) = Rows(dict(zip(keys, blocks, strict=True))), shared.value
     with serial_blas, _scratch_heap():
-        return rows.reduce(lambda batch, start: fold.value(batch, first + start), Workers(), scratch)
+        return rows.reduce(lambda batch, start: fold(batch, first + start), Workers(), cache)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import scipy.sparse as sp
 
@@ -22,6 +22,16 @@ class Sums(tuple[Any, ...]):
 
     def __add__(self, other: Any) -> "Sums":  # type: ignore[override]
         return Sums(a + b for a, b in zip(self, other, strict=True))
+
+
+class Cache(NamedTuple):
+    """What a fold keeps in cache for each row, which sets the length of a chunk."""
+
+    share: float = 1.0  # of the data
+    scratch: float = 0.0  # entries of its own
+
+
+JUST_THE_DATA = Cache()
 
 
 class Rows:
@@ -53,20 +63,17 @@ class Rows:
         """Consecutive rows, without a copy where the storage allows."""
         return {key: own.slice(start, min(stop, self.count)) for key, own in self._readers.items()}
 
-    def reduce(self, fold: Callable[[Batch, int], S], workers: Workers, scratch: float = 0) -> S:
-        """The sum of `fold(batch, index of its first row)` over chunks, added in their order.
-
-        `scratch` is how many entries the fold keeps in cache for each row, less those of the data.
-        """
-        size = _chunk_rows(self.arrays, scratch)
+    def reduce(self, fold: Callable[[Batch, int], S], workers: Workers, cache: Cache = JUST_THE_DATA) -> S:
+        """The sum of `fold(batch, index of its first row)` over chunks, added in their order."""
+        size = _chunk_rows(self.arrays, cache)
         starts = range(0, max(self.count, 1), size)
         return workers.sum(lambda start: fold(self.slice(start, start + size), start), starts)
 
 
-def _chunk_rows(arrays: Batch, scratch: float) -> int:
+def _chunk_rows(arrays: Batch, cache: Cache) -> int:
     """Equal chunks, and an even number of them, so that a few still keep the threads busy."""
     count = max(row_count(arrays), 1)
-    width = sum(_entries(array) for array in arrays.values()) / count + scratch
+    width = cache.share * sum(_entries(array) for array in arrays.values()) / count + cache.scratch
     most = min(max(CHUNK_ENTRIES / max(width, 1), CHUNK_ROWS[0]), CHUNK_ROWS[1])
     return count if count <= most else math.ceil(count / (2 * math.ceil(count / most / 2)))
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
@@ -93,7 +94,8 @@ class _OrderedSum:
         self.total: Any = None
 
     def work(self) -> None:
-        with self.guard():
+        # Non-finite data and wild trial points show in the sums, where the caller tells them apart.
+        with self.guard(), np.errstate(all="ignore"):
             while (place := self._begin()) < len(self._items):
                 self._add(place, self._function(self._items[place]))
 

@@ -31,6 +31,8 @@ def solve_in_groups(program: Program, tol: float, gap: float | None, warm: Solut
     all on one side. So groups are split by side until the solution leaves none with much of a difference.
     """
     groups = {k: _first_groups(hinges) for k, hinges in enumerate(program.hinges) if _is_large(hinges)}
+    if groups:  # each round reads all the rows
+        program = replace(program, hinges=tuple(map(_held, program.hinges)))
     while groups:
         averages = {k: _averaging(program.hinges[k], group) for k, group in groups.items()}
         merged = tuple(
@@ -65,6 +67,10 @@ def _is_large(hinges: Hinges) -> bool:
     return hinges.weight is not None and len(hinges.offset) > many
 
 
+def _held(hinges: Hinges) -> Hinges:
+    return replace(hinges, matrix=dense(hinges.matrix)) if isinstance(hinges.matrix, Lazy) else hinges
+
+
 def _first_groups(hinges: Hinges) -> Array:
     """Rows at about the same distance from the kink."""
     ranks = np.argsort(np.argsort(hinges.offset, kind="stable"))
@@ -80,8 +86,7 @@ def _averaging(hinges: Hinges, group: Array) -> sp.csr_array:
 
 def _merged(hinges: Hinges, averaging: sp.csr_array) -> Hinges:
     weight = (averaging > 0) @ hinges.weight
-    matrix = dense(hinges.matrix) if isinstance(hinges.matrix, Lazy) else hinges.matrix
-    return replace(hinges, matrix=averaging @ matrix, offset=averaging @ hinges.offset, weight=weight)
+    return replace(hinges, matrix=averaging @ hinges.matrix, offset=averaging @ hinges.offset, weight=weight)
 
 
 def _is_tight(

@@ -14,7 +14,7 @@ from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch
-from cvx_sa.rows.stored import Rows, Sums
+from cvx_sa.rows.stored import Cache, Rows, Sums
 from cvx_sa.rows.threads import Workers
 
 MOST_TIES = 0.3  # of the band; with more, the data is too discrete to have a density
@@ -58,5 +58,6 @@ def density(band: Candidates, term: Term, rows: Rows, spread: float, workers: Wo
         curvature = weight / (2 * widths[start : start + chunk.count])
         return Sums((chunk.gram(curvature), curvature.sum(), weight.mean() * chunk.count / len(widths)))
 
-    hessian, total, mean_weight = rows.sample(near.indices).reduce(fold, workers, scratch=len(term.shift))
+    cache = Cache(scratch=len(term.shift))
+    hessian, total, mean_weight = rows.sample(near.indices).reduce(fold, workers, cache)
     return Density(hessian, float(total / mean_weight**2))

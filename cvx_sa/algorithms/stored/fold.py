@@ -18,7 +18,7 @@ from cvx_sa.losses.square import Square
 from cvx_sa.model import Part
 from cvx_sa.rows.access import gathers_quickly
 from cvx_sa.rows.columns import Batch, Field
-from cvx_sa.rows.stored import Rows, Sums
+from cvx_sa.rows.stored import Cache, Rows, Sums
 from cvx_sa.rows.threads import Workers
 
 SCORE_COPIES = 18
@@ -76,17 +76,21 @@ class Summary:
 def fold(rows: Rows, requests: Sequence[Request], workers: Workers) -> Sums:
     """Answers all the requests in one read of the rows."""
     portable = [replace(request, term=request.term.detached) for request in requests]
-    scratch = max(_scratch(request, rows) for request in requests)
-    sums = rows.reduce(partial(_fold_batch, portable, rows.count), workers, scratch)
+    kept = 0.25 if all(_reads_by_block(request, rows) for request in requests) else 1.0
+    cache = Cache(kept, max(_scratch(request, rows) for request in requests))
+    sums = rows.reduce(partial(_fold_batch, portable, rows.count), workers, cache)
     return Sums(each if each.hessian is None else replace(each, hessian=dense(each.hessian)) for each in sums)
 
 
 def _scratch(request: Request, rows: Rows) -> float:
-    """Several scores make copies of themselves, and a wide Jacobian. Plain squares need only a block."""
-    if _is_plain_squares(request) and all(_is_a_view(part, rows) for part in request.term.parts):
-        return -0.75 * max(part.width for part in request.term.parts)
+    """Several scores make copies of themselves, and a wide Jacobian."""
     drawn = min(request.curvature_rows / max(rows.count, 1), 1)
     return SCORE_COPIES * request.term.scores + drawn * len(request.theta) if request.term.scores > 1 else 0
+
+
+def _reads_by_block(request: Request, rows: Rows) -> bool:
+    """Plain squares do, so their chunks can be longer."""
+    return _is_plain_squares(request) and all(_is_a_view(part, rows) for part in request.term.parts)
 
 
 def _is_a_view(part: Part, rows: Rows) -> bool:
@@ -98,9 +102,7 @@ def _is_a_view(part: Part, rows: Rows) -> bool:
 
 
 def _fold_batch(requests: Sequence[Request], total_rows: int, batch: Batch, start: int) -> Sums:
-    # Non-finite data and wild trial points show in the sums, where the caller tells them apart.
-    with np.errstate(all="ignore"):
-        return Sums(_fold_term(request, total_rows, batch, start) for request in requests)
+    return Sums(_fold_term(request, total_rows, batch, start) for request in requests)
 
 
 def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> Summary:

@@ -15,7 +15,6 @@ from cvx_sa.lazy import Lazy
 from cvx_sa.losses.base import KinkedLoss
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.model import Term
-from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows, Sums
 from cvx_sa.rows.threads import Workers
 
@@ -29,22 +28,24 @@ def gather(tracker: Tracker, rows: Rows, request: Request, chosen: Candidates, f
     assert isinstance(term.loss, KinkedLoss)
     indices = np.union1d(chosen.indices, tracker.pinned) if tracker.constraint else chosen.indices
     live = rows.sample(indices)
-    weights, scores = live.reduce(partial(_weights_and_scores, term, request.theta), Workers())
     chances = np.ones(len(indices))
     if request.steepness < np.inf:
         distances = np.where(chosen.keys <= TIE, TIE, term.loss.distance(chosen.scores) / chosen.reaches)
         chances = np.minimum(1.0, chosen.threshold / distances) ** request.steepness
     if _is_large(term, live):
         jacobians = [Lazy(partial(_jacobian, term, live), (live.count, len(term.columns)))]
+        read = live.reduce(lambda batch, _: _read(Chunk(term, batch), request), Workers())
     else:
-        jacobians = _jacobians(term, live.slice(0, live.count))
+        jacobians = _jacobians(chunk := Chunk(term, live.slice(0, live.count)))
+        read = _read(chunk, request)
+    weight, scores = map(np.concatenate, read)
     return LiveRows(
         term.loss,
         indices,
         term.columns,
         jacobians,
-        np.concatenate(scores) if tracker.constraint else chosen.scores,
-        factor * np.concatenate(weights) / chances,
+        scores if tracker.constraint else chosen.scores,
+        factor * weight / chances,
         chances,
         chosen.threshold == np.inf,
         chosen.is_crowded,
@@ -61,14 +62,16 @@ def _is_large(term: Term, live: Rows) -> bool:
     return not sp.issparse(_jacobian(term, live, np.arange(1)))  # as it is for an indexed variable
 
 
-def _weights_and_scores(term: Term, theta: Array, batch: Batch, start: int) -> Sums:
-    chunk = Chunk(term, batch)
-    return Sums(([np.broadcast_to(chunk.weight, chunk.count)], [chunk.scores(theta)]))
+def _read(chunk: Chunk, request: Request) -> Sums:
+    """The rows' weights, and a constraint's scores, since the pass has not carried those of pinned rows."""
+    is_constraint = isinstance(chunk.term.loss, Nonpositive)
+    scores = chunk.scores(request.theta) if is_constraint else np.zeros(0)
+    return Sums(([np.broadcast_to(chunk.weight, chunk.count)], [scores]))
 
 
-def _jacobians(term: Term, batch: Batch) -> list[Matrix]:
-    return [term.pull_back(jacobian.T).T for jacobian in Chunk(term, batch).jacobians()]
+def _jacobians(chunk: Chunk) -> list[Matrix]:
+    return [chunk.term.pull_back(jacobian.T).T for jacobian in chunk.jacobians()]
 
 
 def _jacobian(term: Term, live: Rows, places: Array) -> Array:
-    return _jacobians(term, live.take(places))[0]
+    return _jacobians(Chunk(term, live.take(places)))[0]

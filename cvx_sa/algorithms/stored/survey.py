@@ -57,9 +57,8 @@ def survey(
 
 def _draw(columns: Term, sketch: Array, least: float, seed: int, batch: Batch, start: int) -> Sums:
     """One row from each stretch whose chances add up to 1, which is fair to a sorted file."""
-    with np.errstate(all="ignore"):
-        moves = Chunk(columns, batch).moves(sketch)
-        chances = np.fmin(least + np.einsum("dn,dn->n", moves, moves), 1.0)
+    moves = Chunk(columns, batch).moves(sketch)
+    chances = np.fmin(least + np.einsum("dn,dn->n", moves, moves), 1.0)
     marks = np.floor(np.cumsum(chances) + np.random.default_rng([seed, start]).random())
     drawn = np.flatnonzero(np.diff(marks, prepend=0))
     return Sums(([start + drawn], [chances[drawn]]))

@@ -1,14 +1,12 @@
 """From a wide model to its result."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.step.subproblem import nearest_feasible
-from cvx_sa.algorithms.stored.search import NO_MINIMISER
+from cvx_sa.algorithms.stored.verdicts import NO_MINIMISER
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.wide.hessian import Preconditioners
 from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minimise, within_rows
@@ -23,26 +21,11 @@ from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL, Options
 from cvx_sa.report import Report, Result, TermResult
-from cvx_sa.rows.threads import Workers, workers
+from cvx_sa.rows.threads import workers
 
 NEARLY = 1e-5  # an error below this is inaccurate, and one above it a failure
 STALLED = "The steps stopped making progress short of the tolerance."
 OFF_CENTRE = " A column's mean is about {:.0e} times its spread: subtract it from the column."
-
-
-class Quiet(Workers):
-    """Trial points overflow and leave domains, and NumPy's setting for such warnings is each thread's own."""
-
-    def __init__(self, pool: Workers):
-        super().__init__()
-        self._inner = pool
-
-    def sum(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
-        def quietly(item: Any) -> Any:
-            with np.errstate(all="ignore"):
-                return function(item)
-
-        return self._inner.sum(quietly, items)
 
 
 def solve_without_matrix(model: Model, options: Options, previous: Result | None) -> Result:
@@ -52,7 +35,7 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
     memory = previous.memory if previous and isinstance(previous.memory, Memory) else Memory()
     guess = previous.x if previous and previous.status in (Status.OPTIMAL, Status.LIMIT) else model.start
     with workers(options.threads) as pool, np.errstate(all="ignore"):
-        objective = Objective(model, Quiet(pool), memory.tables, memory.layouts)
+        objective = Objective(model, pool, memory.tables, memory.layouts)
         budget = Budget(monitor, rows)
         kept = memory.preconditioners(objective)
         newton = Newton(objective, budget.spend, kept)
