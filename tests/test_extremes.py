@@ -245,3 +245,22 @@ def test_entropic_value_at_risk_follows_the_unit_of_wealth(wealth):
         return cp.Problem(cp.Minimize(level - scale * np.log(0.05 * 400)), constraints).solve(solver=solver)
 
     assert least_risk(wealth, SA_IPM) == pytest.approx(wealth * least_risk(1, cp.CLARABEL), rel=1e-5)
+
+
+@pytest.mark.parametrize("rows", [10, 200])
+def test_a_wedge_that_opens_in_the_fourteenth_digit_is_not_infeasible(rows):
+    rng, w = np.random.default_rng(0), cp.Variable(3)
+    X, target = rng.normal(size=(rows, 3)), rng.normal(size=rows)
+    wedge = [y >= x + 1, y <= (1 + 2.0**-43) * x]
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(X @ w - target) + 2.0**-43 * x), wedge)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(np.linalg.lstsq(X, target)[1][0] + 1, rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", [64, 78])
+def test_the_largest_residual_of_an_exact_fit_is_not_unbounded(seed):
+    """A ray can be huge along redundant columns, and must not hide there what it does to the rows."""
+    rng, w = np.random.default_rng(seed), cp.Variable(19)
+    rows, units = rng.integers(0, 15, 60), 10.0 ** rng.integers(-6, 7, 19)
+    X, target = (rng.normal(size=(15, 19)) + 1e5 * np.eye(19)[1]) * units, rng.normal(size=15)
+    worst = cp.max(cp.abs(X[rows] @ w + cp.Variable() - target[rows]))
+    assert cp.Problem(cp.Minimize(worst), [units @ w == 1]).solve(solver=SA_IPM) == pytest.approx(0, abs=1e-8)

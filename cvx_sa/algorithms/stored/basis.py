@@ -14,14 +14,13 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import solve_triangular
 
-from cvx_sa.algorithms.stored.faint import NOISE, faint_columns, places_of, side_by_side
+from cvx_sa.algorithms.stored.faint import NOISE, Faint, is_nonlinear, places_of, side_by_side
 from cvx_sa.arrays import Array, Matrix, dense
 from cvx_sa.ipm.program import Duals, Program, Status
 from cvx_sa.ipm.scaling import rescale
 from cvx_sa.model import Model, Part, Term
 from cvx_sa.report import Result, TermResult
 from cvx_sa.rows.columns import Derived
-from cvx_sa.rows.threads import Workers
 
 GRID = 2.0**22  # products of whole numbers this large add up without rounding
 
@@ -78,11 +77,7 @@ class Basis:
     remnants: tuple[Remnants, ...]
 
     @staticmethod
-    def of(model: Model, workers: Workers) -> "Basis | None":
-        """None if no column is faint. It takes a pass for each term."""
-        reluctance = 2 * _is_needed(model) + (abs(model.small.G).sum(axis=0) > 0)
-        if not (found := faint_columns(model, reluctance, workers)):
-            return None
+    def of(model: Model, found: list[Faint]) -> "Basis":
         faint, directions, is_redundant = (np.transpose(each) for each in zip(*found, strict=True))
         remnants = tuple(Remnants.of(term, faint, directions * ~is_redundant) for term in model.terms)
         return Basis(faint, directions, is_redundant, _to_be_tied(model, faint, directions), remnants)
@@ -193,16 +188,6 @@ def _grid(largest: Array) -> Array:
     return np.ldexp(1 / GRID, np.frexp(largest)[1])
 
 
-def _is_needed(model: Model) -> Array:
-    """The unknowns that take part in more than linear functions."""
-    small = model.small
-    is_needed = (
-        (small.P.diagonal() > 0) | (small.l1 > 0) | np.isfinite(small.lower) | np.isfinite(small.upper)
-    )
-    is_needed[[term.bound for term in model.terms if term.bound is not None]] = True
-    return is_needed
-
-
 def _to_be_tied(model: Model, faint: Array, directions: Array) -> Array:
     is_changed = np.count_nonzero(directions, axis=1) > np.isin(np.arange(len(directions)), faint)
-    return np.flatnonzero(is_changed & _is_needed(model))
+    return np.flatnonzero(is_changed & is_nonlinear(model))

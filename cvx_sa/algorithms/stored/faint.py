@@ -62,18 +62,32 @@ def _squared_moves(term: Term, directions: Array, batch: Batch, start: int) -> A
     return np.array([np.vdot(move, move) for move in moves])
 
 
-def faint_columns(model: Model, reluctance: Array, workers: Workers) -> list[Faint]:
-    """Each direction moves only unknowns whose reluctance is no greater than its own unknown's.
+def faint_in_data(model: Model, workers: Workers) -> list[Faint]:
+    """In the rows of the terms. It takes a pass for each."""
+    rows = max(cast(Rows, term.rows).count for term in model.terms)
+    return _faint_columns(model, *_sketch(model, workers), rows)
 
-    A table too short to make a term lies in the small part's rows.
+
+def faint_in_constraints(model: Model) -> list[Faint]:
+    """In the small part's rows, where any table lies that is too short to make a term."""
+    G = dense(model.small.G)
+    return _faint_columns(model, G, np.linalg.norm(G, axis=0), len(G))
+
+
+def is_nonlinear(model: Model) -> Array:
+    """The unknowns that have a penalty or a bound, or bound a term."""
+    small = model.small
+    found = (small.P.diagonal() > 0) | (small.l1 > 0) | np.isfinite([small.lower, small.upper]).any(axis=0)
+    found[[term.bound for term in model.terms if term.bound is not None]] = True
+    return found
+
+
+def _faint_columns(model: Model, matrix: Array, terms: Array, rows: int) -> list[Faint]:
+    """A column is matched by those before it, and their unknowns change. So free ones go first.
+
+    With few rows, any column is a mix of enough others. So large ones go next: a penalty holds them least.
     """
-    if model.terms:
-        (matrix, terms), rows = _sketch(model, workers), max(cast(Rows, t.rows).count for t in model.terms)
-    else:
-        matrix, rows = dense(model.small.G), len(model.small.h)
-        terms = np.linalg.norm(matrix, axis=0)
-    # With few rows, any column is a mix of enough others. Large ones go first: a penalty holds them least.
-    order = np.lexsort((-terms, reluctance))
+    order = np.lexsort((-terms, abs(model.small.G).sum(axis=0) > 0, is_nonlinear(model)))
     order = order[terms[order] > 0]
     left = np.abs(np.diag(np.linalg.qr(matrix[:, order] / terms[order], "r")))
     return _eliminate(matrix, terms, order, rows) if ((left > NOISE) & (left < 10 * FAINT)).any() else []

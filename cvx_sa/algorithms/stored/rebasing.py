@@ -7,11 +7,11 @@ from typing import cast
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.stored.basis import Basis
 from cvx_sa.algorithms.stored.edges import moved
-from cvx_sa.algorithms.stored.faint import blind_direction, moves_scores
-from cvx_sa.algorithms.stored.small import solve_small
+from cvx_sa.algorithms.stored.faint import blind_direction, faint_in_constraints, faint_in_data, moves_scores
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model, Term
+from cvx_sa.options import STORED_TOL
 from cvx_sa.report import Result
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers, serial_blas
@@ -49,7 +49,16 @@ class Rebasing:
     has_surveyed: bool = False
 
     def solve(self, search: Solver, previous: Result | None) -> Result:
-        """It looks for faint columns if a metric is blind to a move of the scores, or the search fails."""
+        first = (
+            self._minding_the_data(search, previous)
+            if self.model.terms
+            else search(self.model, previous, None)
+        )
+        is_settled = first.status == Status.LIMIT or (first.status == Status.OPTIMAL and self.model.terms)
+        return first if is_settled else self._minding_the_constraints(search, first)
+
+    def _minding_the_data(self, search: Solver, previous: Result | None) -> Result:
+        """All rows are surveyed only if a metric is blind to a move of the scores, or the search fails."""
         kept = None if previous is None else previous.memory
         if isinstance(kept, Rebased) and kept.basis.fits(self.model):
             basis, previous = kept.basis, kept.result
@@ -66,21 +75,20 @@ class Rebasing:
         found = search(rewritten, previous, None)
         return replace(self._restored(basis, rewritten, found), memory=Rebased(basis, found))
 
-    def solve_small(self, tol: float, previous: Result | None) -> Result:
-        """A model without terms. Its rows need not be a table, so a second answer must prove to be better."""
-        small, report = self.model.small, self.monitor.report
-        first = solve_small(small, self.monitor, tol, previous)
-        if first.status == Status.LIMIT or not 0 < len(small.h) * small.size <= SMALL_ENTRIES:
+    def _minding_the_constraints(self, search: Solver, first: Result) -> Result:
+        """Their rows have no common unit, so columns may only seem faint. A second answer must be better."""
+        model, report = self.model, self.monitor.report
+        if not 0 < len(model.small.h) * model.small.size <= SMALL_ENTRIES:
             return first
         with serial_blas:
-            if (basis := Basis.of(self.model, self.pool)) is None:
+            if not (faint := faint_in_constraints(model)):
                 return first
-        rewritten, gap = basis.rewritten(self.model), report.gap
-        second = solve_small(rewritten.small, self.monitor, tol, None)
-        is_lower = second.objective < first.objective - tol * abs(first.objective) - gap - report.gap
+        basis, gap, message = Basis.of(model, faint), report.gap, report.message
+        second = search(rewritten := basis.rewritten(model), None, None)
+        is_lower = second.objective + report.gap < first.objective - gap - STORED_TOL * abs(first.objective)
         if second.status == Status.OPTIMAL and (first.status != Status.OPTIMAL or is_lower):
             return replace(self._restored(basis, rewritten, second), memory=None)
-        report.gap = gap
+        report.gap, report.message = gap, message
         return first
 
     def _inspect(self, trackers: list[Tracker]) -> None:
@@ -97,8 +105,8 @@ class Rebasing:
     def _survey(self) -> None:
         if not self.has_surveyed and self._affords(*self.model.terms):
             self.has_surveyed = True
-            if basis := Basis.of(self.model, self.pool):
-                raise BetterBasis(basis)
+            if faint := faint_in_data(self.model, self.pool):
+                raise BetterBasis(Basis.of(self.model, faint))
 
     def _affords(self, *terms: Term) -> bool:
         """Counts a pass for each term, unless that would use up the budget."""

@@ -18,11 +18,10 @@ from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rebasing import Inspection, Rebasing
 from cvx_sa.algorithms.stored.repeats import Repeats
 from cvx_sa.algorithms.stored.resolution import above_apexes
-from cvx_sa.algorithms.stored.small import projection, seconds_left
+from cvx_sa.algorithms.stored.small import projection, seconds_left, solve_small
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
-from cvx_sa.algorithms.stored.verdicts import NO_MINIMISER as NO_MINIMISER
 from cvx_sa.algorithms.stored.verdicts import OUT_OF_BUDGET, Verdicts
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
@@ -52,7 +51,8 @@ def solve_stored(model: Model, options: Options, previous: Result | None = None)
     monitor = Monitor(options, sum(rows.count for rows in tables(model.terms)))
     tol = STORED_TOL if options.tol is None else options.tol
     if not model.terms:
-        return Rebasing(model, monitor, Workers()).solve_small(tol, previous)
+        rebasing = Rebasing(model, monitor, Workers())
+        return rebasing.solve(lambda model, last, _: solve_small(model.small, monitor, tol, last), previous)
     kept = previous.memory if previous is not None and isinstance(previous.memory, Kept) else Kept()
     previous = previous and replace(previous, memory=kept.memory)
 

@@ -9,7 +9,6 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.fold import Summary
 from cvx_sa.algorithms.stored.guide import Guide
-from cvx_sa.algorithms.stored.repeats import Repeats
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 from cvx_sa.model import Model
@@ -22,7 +21,6 @@ class Memory:
     step: Step | None
     guide: Guide | None
     scale: float  # the objective's magnitude at the cold start
-    repeats: Repeats | None = None
 
     def fits(self, model: Model) -> bool:
         return len(self.trackers) == len(model.terms) and all(
