@@ -7,9 +7,10 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.active_set import places_of, solve_on_face
+from cvx_sa.ipm.attempt import Attempt
 from cvx_sa.ipm.auxiliary import constraints_only, rays_only
 from cvx_sa.ipm.doubts import loses_constraints, unless_doubtful
-from cvx_sa.ipm.far import FAR, follow_far
+from cvx_sa.ipm.far import follow_far
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import require_memory
 from cvx_sa.ipm.kkt.dense import DenseKKT
@@ -116,22 +117,19 @@ def _guess(program: Program, tol: float, gap: float | None, warm: Solution | Non
 
 def _follow(
     program: Program, sparse: bool, tol: float, gap: float | None, watch: Watch | None, trust_h: bool
-) -> tuple[Path, Solution]:
-    def attempt(
-        program: Program, trust_b: bool = trust_h, units: Array | None = None
-    ) -> tuple[Path, Solution]:
+) -> Attempt:
+    def attempt(program: Program, trust_b: bool = trust_h, units: Array | None = None) -> Attempt:
         form = Form(program, sparse, trust_b, units)
         path = Path(form, SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
-        return path, path.follow(watch)
+        return Attempt(path, path.follow(watch))
 
-    path, found = attempt(program)
-    ran_away = found.status is Status.INACCURATE and path.point.x_size > FAR
-    if (ran_away or found.status is Status.FAILED) and path.form.P is not None and trust_h:
+    first = attempt(program)
+    if (first.ran_away or first.status is Status.FAILED) and first.path.form.P is not None and trust_h:
         # Tiny right-hand sides may have hidden the curvature, and it may be what sets the size of x.
         second = attempt(program, trust_b=False)
-        if second[1].status is Status.OPTIMAL:
+        if second.status is Status.OPTIMAL:
             return second
-    return follow_far((path, found), attempt)
+    return follow_far(first, attempt)
 
 
 def _from_interior(
@@ -140,7 +138,8 @@ def _from_interior(
     """The answer, and whether the iterates ran away from every optimum."""
     regular, restore = presolve(program, trust_h)
     sparse, n = _is_sparse(regular) and regular.size > 0, program.size
-    path, found = _follow(regular, sparse, tol, gap, watch, trust_h)
+    answer = _follow(regular, sparse, tol, gap, watch, trust_h)
+    path, found = answer.path, answer.found
     if found.places is None:
         return replace(found, x=found.x[:n], duals=restore(found.duals)), True
     x, places = np.clip(found.x[:n], program.lower, program.upper), found.places[:n]
