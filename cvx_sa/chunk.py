@@ -32,14 +32,14 @@ class Chunk:
         self._data = [None if part.data is None else read(part.data, batch) for part in term.parts]
         self._scales = [by_score(read(part.scale, batch)) for part in term.parts]
 
-    def take(self, rows: Array) -> "Chunk":
+    def take(self, rows: Array | slice) -> "Chunk":
         """Some of these rows."""
 
         def pick(values: Any) -> Any:
             return values if np.ndim(values) == 0 else values[..., rows]
 
         taken = copy.copy(self)
-        taken.count = len(rows)
+        taken.count = len(range(self.count)[rows] if isinstance(rows, slice) else rows)
         taken.weight, taken.offset, taken.tilt = pick(self.weight), pick(self.offset), pick(self.tilt)
         taken._data = [None if data is None else _rows(data, rows) for data in self._data]
         taken._scales = [pick(scale) for scale in self._scales]
@@ -125,20 +125,20 @@ class Chunk:
         self, curvature: Array | Curvature, weight: Array | float = 1.0, precision: Any = np.float64
     ) -> Array:
         """Σ_i weight_i·J_iᵀ curvature_i J_i, where J_i is the Jacobian of row i's scores in θ."""
-        size = max(GRAM_ENTRIES // len(self.term.shift), 1000)
+        width, several = len(self.term.shift), isinstance(curvature, Curvature)
+        size = max(GRAM_ENTRIES // width, 1000) if several else max(BLOCK_ENTRIES // width, 4 * width)
+        if self.count > 1.5 * size:  # the Jacobian is a copy, and with several scores many times the data
+            weight = np.broadcast_to(weight, self.count)
+            blocks = (slice(start, start + size) for start in range(0, self.count, size))
+            return reduce(
+                add,
+                (self.take(rows).gram(_bends(curvature, rows), weight[rows], precision) for rows in blocks),
+            )
         if not isinstance(curvature, Curvature):
             factors = np.sqrt(weight * curvature)
             if self._is_plain and factors.size and factors.min() == factors.max():
                 return self._plain_gram(factors[0], precision)
             return square(self._assemble(factors[None], None, precision)[0])
-        if self.count > size:  # the Jacobian of several scores is many times the size of the data
-            weight, blocks = (
-                np.broadcast_to(weight, self.count),
-                np.array_split(np.arange(self.count), self.count // size + 1),
-            )
-            return reduce(
-                add, (self.take(rows).gram(curvature.take(rows), weight[rows], precision) for rows in blocks)
-            )
         total = square(self._assemble(np.sqrt(weight) * curvature.vector, None, precision)[0])
         total *= curvature.sign
         if curvature.diagonal is not None:
@@ -205,8 +205,13 @@ class Chunk:
         return matrix, columns
 
 
-def _rows(data: Matrix, rows: Array) -> Matrix:
-    return data.take(rows, axis=0) if isinstance(data, np.ndarray) and data.flags.c_contiguous else data[rows]
+def _rows(data: Matrix, rows: Array | slice) -> Matrix:
+    gathers = isinstance(rows, np.ndarray) and isinstance(data, np.ndarray) and data.flags.c_contiguous
+    return data.take(rows, axis=0) if gathers else data[rows]
+
+
+def _bends(curvature: Array | Curvature, rows: slice) -> Array | Curvature:
+    return curvature.take(rows) if isinstance(curvature, Curvature) else curvature[rows]
 
 
 def by_score(values: Any) -> Any:

@@ -18,7 +18,7 @@ class Curvature(NamedTuple):
     vector: Array
     sign: float
 
-    def take(self, rows: Array) -> "Curvature":
+    def take(self, rows: Array | slice) -> "Curvature":
         diagonal = None if self.diagonal is None else self.diagonal[:, rows]
         return Curvature(diagonal, self.vector[:, rows], self.sign)
 

@@ -8,7 +8,7 @@ import numpy as np
 from cvx_sa.arrays import Array
 from cvx_sa.rows.access import is_in_memory
 from cvx_sa.rows.columns import COUNTS, Batch, Field, read, row_count
-from cvx_sa.rows.stored import Rows
+from cvx_sa.rows.stored import Cache, Rows
 from cvx_sa.rows.threads import Workers
 
 GLIMPSE = 1000  # rows
@@ -40,7 +40,7 @@ def distinct_rows(rows: Rows, workers: Workers) -> Distinct | None:
     examples[places] = np.arange(rows.count)
     order = np.argsort(examples)
     kept, places = rows.take(examples[order]), np.argsort(order)[places]
-    if rows.reduce(partial(_differences, kept, places), workers):
+    if rows.reduce(partial(_differences, kept, places), workers, Cache(share=4)):
         return None
     return Distinct(Rows({**kept, COUNTS.key: np.bincount(places).astype(float)}), places)
 

@@ -58,6 +58,5 @@ def density(band: Candidates, term: Term, rows: Rows, spread: float, workers: Wo
         curvature = weight / (2 * widths[start : start + chunk.count])
         return Sums((chunk.gram(curvature), curvature.sum(), weight.mean() * chunk.count / len(widths)))
 
-    cache = Cache(scratch=len(term.shift))
-    hessian, total, mean_weight = rows.sample(near.indices).reduce(fold, workers, cache)
+    hessian, total, mean_weight = rows.sample(near.indices).reduce(fold, workers, Cache(share=4))
     return Density(hessian, float(total / mean_weight**2))

@@ -29,7 +29,8 @@ def columns_of(terms: Sequence[Term]) -> Term:
         for term in terms
         for part in term.parts
     )
-    return replace(terms[0].detached, loss=Square(), parts=tuple(parts), scores=1)
+    width = sum(part.width for part in parts)
+    return replace(terms[0].detached, loss=Square(), parts=tuple(parts), shift=np.zeros(width), scores=1)
 
 
 def has_rare_rows(few: Chunk, size: int) -> bool:
