@@ -13,6 +13,7 @@ import scipy.sparse as sp
 from scipy.sparse.linalg import lsmr
 
 from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.stored.centre import Prices
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.outcome import true_centre
 from cvx_sa.arrays import Array, Matrix
@@ -38,28 +39,43 @@ def off_the_edge(model: Model, result: Result, domains: list[Term], options: Opt
         return result
     with workers(options.threads) as pool:
         x = moved_inside(result.x, domains, model.small, pool)
-        if x is result.x:
-            return result
-        return moved(model, result, x, ON_THE_EDGE, options, pool)
+        return result if x is result.x else moved(model, result, x, ON_THE_EDGE, options, pool)
 
 
-def moved(model: Model, result: Result, x: Array, why: str, options: Options, pool: Workers) -> Result:
-    """The result at a point nearby. If it does not measure up there, `why` is the message."""
-    estimator = Estimator(model, Monitor(options), pool)
+def moved(
+    model: Model, result: Result, x: Array, why: str, options: Options, pool: Workers, zero: float = 0.0
+) -> Result:
+    """The result at a point nearby. If it does not measure up there, `why` is the message.
+
+    An optimum that is smaller than the gap has no size of its own, and may have a gap of up to `zero`.
+    """
+    estimator, tol, report = (
+        Estimator(model, Monitor(options), pool),
+        options.tol or STORED_TOL,
+        result.report,
+    )
     old, new = (true_centre(estimator, point) for point in (result.x, x))
     constraints = [term for term in model.terms if isinstance(term.loss, Nonpositive)]
     rows = _edges(x, constraints, pool)[0] if constraints else np.zeros(0)
-    tol, report = options.tol or STORED_TOL, result.report
     residuals = [new.violation, *rows, *(new.excesses[bound] / new.scales[bound] for bound in new.excesses)]
-    allowed = max(tol * new.size, report.gap + new.rounding)  # an optimum of zero has no size
-    shifted_limits = np.abs(result.duals.z) @ np.abs(model.small.G @ (x - result.x))
-    report.gap += abs(new.objective - old.objective) + float(shifted_limits)
-    holds = report.gap <= allowed and max(residuals) <= tol
-    status = result.status
-    if status == Status.OPTIMAL and not holds:
-        status, report.message = Status.INACCURATE, why
+    allowed, prices = max(tol * new.size, report.gap + new.rounding), _prices(model, result)
+    report.gap += abs(new.objective - old.objective) + max(new.penalty(prices) - old.penalty(prices), 0.0)
+    report.gap += float(np.abs(result.duals.z) @ np.abs(model.small.G @ (x - result.x)))
+    holds = (report.gap <= allowed or abs(old.objective) <= report.gap <= zero) and max(residuals) <= tol
+    if result.status == Status.OPTIMAL and not holds:
+        result, report.message = replace(result, status=Status.INACCURATE), why
     terms = tuple(replace(own, value=value) for own, value in zip(result.terms, new.values, strict=True))
-    return replace(result, status=status, x=x, objective=new.objective, terms=terms)
+    return replace(result, x=x, objective=new.objective, terms=terms)
+
+
+def _prices(model: Model, result: Result) -> Prices:
+    sums, rows = {}, {}
+    for k, (term, own) in enumerate(zip(model.terms, result.terms, strict=True)):
+        if term.bound is not None:
+            sums[term.bound] = own.multiplier * 2 * own.value if term.root and own.value else own.multiplier
+        elif isinstance(term.loss, Nonpositive) and own.slopes is not None:
+            rows[k] = own.multiplier * float(own.slopes.sum())
+    return Prices(1.0, sums, rows)
 
 
 def moved_inside(x: Array, domains: list[Term], small: Program, pool: Workers) -> Array:

@@ -9,6 +9,7 @@ from cvx_sa.algorithms.stored.basis import Basis
 from cvx_sa.algorithms.stored.edges import moved
 from cvx_sa.algorithms.stored.faint import blind_direction, faint_in_constraints, faint_in_data, moves_scores
 from cvx_sa.algorithms.stored.tracker import Tracker
+from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model, Term
 from cvx_sa.options import STORED_TOL
@@ -17,6 +18,7 @@ from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers, serial_blas
 
 SMALL_ENTRIES = 100_000  # of a small part that is searched for faint columns
+ZERO = 1e-9  # of the objective at the start: the most that rounding x may add to an optimum of zero
 LOST_DIGITS = (
     "Some columns so nearly cancel that their coefficients would need more digits than a float has to reach"
     " the tolerance. Centring those columns would cure it."
@@ -119,5 +121,8 @@ class Rebasing:
         """The way back rounds x, and terms that cancel magnify that. So the result is measured again."""
         x = basis.original_point(self.model.small, found)
         if found.status in (Status.OPTIMAL, Status.INACCURATE, Status.LIMIT):
-            found = moved(rewritten, found, basis.point(x), LOST_DIGITS, self.monitor.options, self.pool)
+            zero = ZERO * found.memory.scale if isinstance(found.memory, Memory) else 0.0
+            found = moved(
+                rewritten, found, basis.point(x), LOST_DIGITS, self.monitor.options, self.pool, zero
+            )
         return replace(basis.with_original_duals(found), x=x)
