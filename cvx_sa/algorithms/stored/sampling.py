@@ -82,7 +82,7 @@ def _wants_metric(tracker: Tracker, refresh: bool, restarting: bool, rows: float
         return True
     if tracker.kinked or (tracker.quadratic and tracker.exact_metric):
         return tracker.kinked  # its curvature leaves out the live rows, which are chosen anew
-    serves = tracker.even and 2 * tracker.metric_rows >= rows
+    serves = tracker.even and (3 if tracker.quadratic else 2) * tracker.metric_rows >= rows
     if tracker.quadratic and tracker.effort == 1:  # its Hessian is the same everywhere
         return refresh and not (serves or tracker.metric_rows >= count)
     return refresh and not (restarting and serves)

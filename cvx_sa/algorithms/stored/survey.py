@@ -19,7 +19,7 @@ from cvx_sa.rows.columns import COUNTS, Batch, row_count
 from cvx_sa.rows.stored import Rows, Sums
 from cvx_sa.rows.threads import Workers
 
-FEWEST = 20  # rows of a category, in a sample that can be trusted with it
+FEWEST = 40  # rows of a category, in a sample that can be trusted with it
 
 
 def columns_of(terms: Sequence[Term]) -> Term:
