@@ -51,7 +51,7 @@ def test_a_survey_holds_the_rare_rows_and_its_weights_are_fair():
     terms = compile_problem(fit(cp.exp, np.ones(len(X)), np.ones(len(X)))[0]).model.terms
     columns, rows, rng = columns_of(terms), terms[0].rows, np.random.default_rng(0)
     assert has_rare_rows(few_rows(columns, rows), 2500)
-    sample = survey(columns, rows, rows.sample(np.arange(5, rows.count, 40)), 2500, rng, Workers())
+    sample = survey(terms, rows, rows.sample(np.arange(5, rows.count, 40)), 2500, rng, Workers())
     table = few_rows(columns, sample, sample.count).jacobians()[0]
     counts = sample.arrays[COUNTS.key] * rows.count / sample.count
     assert sample.count < 7500

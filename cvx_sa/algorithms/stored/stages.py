@@ -63,10 +63,8 @@ def stages(
         pilot, size = _sizes(own, rows, monitor)
         if rows.count <= 3 * pilot:
             samples[rows] = rows
-        elif _may_survey(own, rows, monitor) and has_rare_rows(
-            few_rows(columns := columns_of(own), rows), size
-        ):
-            samples[rows] = survey(columns, rows, _sample(rows, pilot, rng, monitor), size, rng, workers)
+        elif _needs_survey(own, rows, size, monitor):
+            samples[rows] = survey(own, rows, _sample(rows, pilot, rng, monitor), size, rng, workers)
             monitor.visit(rows.count + samples[rows].count)
         else:
             samples[rows] = _sample(rows, size, rng, monitor)
@@ -99,14 +97,16 @@ def _sizes(terms: Sequence[Term], rows: Rows, monitor: Monitor) -> tuple[int, in
     return int(pilot), int(max(pilot, min(rows.count / GROWTH, most)))
 
 
-def _may_survey(terms: Sequence[Term], rows: Rows, monitor: Monitor) -> bool:
-    """Steps on squares and on kinks do not overshoot, so there it would not repay its pass."""
-    return (
-        all(isinstance(term.loss, SmoothLoss) and not isinstance(term.loss, Square) for term in terms)
-        and all(map(is_in_memory, rows.arrays.values()))
-        and COUNTS.key not in rows.arrays
-        and monitor.rows_left >= 4 * rows.count
-    )
+def _needs_survey(terms: Sequence[Term], rows: Rows, size: int, monitor: Monitor) -> bool:
+    """It repays its pass only under losses whose curvature dies away, since only there do steps overshoot."""
+    losses = [term.loss for term in terms if isinstance(term.loss, SmoothLoss)]
+    if len(losses) < len(terms) or any(isinstance(loss, Square) or loss.positive_domain for loss in losses):
+        return False
+    if COUNTS.key in rows.arrays or not all(map(is_in_memory, rows.arrays.values())):
+        return False
+    if any(loss.explosive for loss in losses):  # the most extreme rows count, however large the sample
+        size = min(size, 2 * PILOT_ROWS)
+    return monitor.rows_left >= 4 * rows.count and has_rare_rows(few_rows(columns_of(terms), rows), size)
 
 
 def _sample(rows: Rows, size: int, rng: np.random.Generator, monitor: Monitor) -> Rows:

@@ -45,10 +45,11 @@ def has_rare_rows(few: Chunk, size: int) -> bool:
 
 
 def survey(
-    columns: Term, rows: Rows, pilot: Rows, size: int, rng: np.random.Generator, workers: Workers
+    terms: Sequence[Term], rows: Rows, pilot: Rows, size: int, rng: np.random.Generator, workers: Workers
 ) -> Rows:
     """`size` rows drawn evenly, and about as many more by their leverage in the pilot's Gram matrix."""
-    with np.errstate(all="ignore"):
+    columns = columns_of(terms)
+    with np.errstate(all="ignore"):  # bad data is named by the first fold that meets it
         gram = pilot.reduce(lambda batch, _: Chunk(columns, batch).gram(np.ones(row_count(batch))), workers)
         sketch = leverage_sketch(gram * (rows.count / pilot.count * len(gram) / size), 1, rng)
     draw = partial(_draw, columns, sketch, size / rows.count, int(rng.integers(2**63)))
