@@ -15,7 +15,8 @@ from cvx_sa.ipm.program import ROUNDING, Program, Solution
 from cvx_sa.ipm.scaling import reciprocal, typical
 
 ROUGH_TOL = 1e-6
-MOST_UNKNOWNS = (80, 24)  # and for a rough answer, which the interior method reaches in fewer iterations
+# The interior method needs fewer iterations for a rough answer, and minds neither a far start nor ties.
+MOST_UNKNOWNS, IF_ROUGH_OR_FAR, IF_TIED = 80, 24, 16
 JITTER = 1e-10  # of a typical distance to a kink: it parts tied rows, among which the pivots could cycle
 FREE = -1
 
@@ -24,11 +25,18 @@ def solve_by_pivots(program: Program, tol: float, gap: float | None) -> Solution
     suits = (
         program.origin is not None
         and program.is_polyhedral
-        and program.size <= MOST_UNKNOWNS[tol > ROUGH_TOL]
         and {hinges.row for hinges in program.hinges} == {None}
+        and program.size <= _most_unknowns(program, tol)
         and program.violation(np.zeros(program.size)) <= max(tol, 1e-9)
     )
     return Pivoting(Kinks(program)).solve(tol, gap) if suits else None
+
+
+def _most_unknowns(program: Program, tol: float) -> int:
+    distances = np.abs(np.concatenate([hinges.offset for hinges in program.hinges]))
+    if np.mean(distances < 1e-7 * distances.max()) > 0.4:
+        return IF_TIED
+    return MOST_UNKNOWNS if tol <= ROUGH_TOL and np.any(program.origin) else IF_ROUGH_OR_FAR
 
 
 class Pivoting:

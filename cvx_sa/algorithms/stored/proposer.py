@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from cvx_sa.algorithms.step.subproblem import Step, solve_subproblem
-from cvx_sa.algorithms.stored.caution import Caution
+from cvx_sa.algorithms.stored.caution import FAR, Caution
 from cvx_sa.algorithms.stored.centre import Centre, Prices
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rays import is_unbounded_along
@@ -62,7 +62,8 @@ class Proposer:
         slacks = {bound: slack * scale for bound, scale in centre.scales.items()}
         tol = min(0.1 * self.tol, 1e-9) if estimator.stage.final else 1e-5
         step = solve_subproblem(centre.small, centre.x, locals_, tol, gap, self._warm, prices, slacks)
-        if step.status == Status.INACCURATE:  # most of the tolerance is still to spare
+        is_near = abs(step.change) <= FAR * centre.magnitude
+        if step.status == Status.INACCURATE and is_near:  # most of the tolerance is still to spare
             looser = solve_subproblem(
                 centre.small, centre.x, locals_, 10 * tol, gap and 100 * gap, None, prices, slacks
             )
