@@ -37,6 +37,7 @@ class Tracker:
     curved_rows: int = 0
     well_conditioned: bool | None = None  # whether single precision holds the metric, once that is known
     even: bool = False  # whether a sample found all rows alike, so that no sketch is needed
+    unevenness: float = 0.0  # the most that a sketch has found in this stage, since one alone can miss it
     gram: Array | None = None  # the metric of the damping
     column_sizes: Array | float = 0.0  # of the data, for each entry of θ
     effort: float = 1.0  # multiplies the sizes of the samples
@@ -111,6 +112,7 @@ class Tracker:
         loss = self.term.loss
         self.approaching = isinstance(loss, Hinge) and not first and count > 1.5 * self.live_rows
         self.density, self.steepness, self.even = None, 1.0, self.even and final
+        self.unevenness *= final
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
         if first and not final and isinstance(loss, Hinge) and self.width >= SOFT_PILOT_WIDTH:
@@ -145,10 +147,11 @@ class Tracker:
             is_precise = not request.single or (count < self.all_rows and request.sketch is not None)
             self.exact_metric = request.curvature_rows == np.inf and is_precise
             self.well_conditioned = is_well_conditioned(self.metric)
+        self.unevenness = max(self.unevenness, summary.unevenness)
         self.even = (
             bool(self.well_conditioned)
             and not (self.smooth and self.kinked)
-            and (self.even if request.sketch is None else summary.unevenness < EVEN)
+            and (self.even if request.sketch is None else self.unevenness < EVEN)
         )
 
     def drops_coarse_metric(self, request: Request) -> bool:
