@@ -51,13 +51,9 @@ class Remnants:
         return Remnants(term, tuple(parts), np.concatenate(unknowns), np.hstack(moves))
 
     def fits(self, term: Term) -> bool:
-        old = self.term
-        is_alike = (old.rows, old.parts, old.coefficients.shape) == (
-            term.rows,
-            term.parts,
-            term.coefficients.shape,
-        )
-        return is_alike and not (old.coefficients != term.coefficients).nnz
+        old, new = self.term.coefficients, term.coefficients
+        has_same_data = (self.term.rows, self.term.parts) == (term.rows, term.parts)
+        return has_same_data and old.shape == new.shape and not (old != new).nnz
 
     def restored(self, result: TermResult) -> TermResult:
         if result.tangent is None:

@@ -69,9 +69,17 @@ def faint_in_data(model: Model, workers: Workers) -> list[Faint]:
 
 
 def faint_in_constraints(model: Model) -> list[Faint]:
-    """In the small part's rows, where any table lies that is too short to make a term."""
+    """In the small part's rows, where any table lies that is too short to make a term.
+
+    These rows have no common unit, so a remnant counts only where it is faint beside its own row's terms.
+    """
     G = dense(model.small.G)
-    return _faint_columns(model, G, np.linalg.norm(G, axis=0), len(G))
+    found = _faint_columns(model, G, np.linalg.norm(G, axis=0), len(G))
+    for direction in (each.direction for each in found if not each.is_redundant):
+        remnant, terms = np.abs(G @ direction), np.abs(G) @ np.abs(direction)
+        if np.linalg.norm(remnant[remnant < 10 * FAINT * terms]) > np.linalg.norm(remnant) / 3:
+            return found
+    return []
 
 
 def is_nonlinear(model: Model) -> Array:
@@ -120,9 +128,11 @@ def _eliminate(matrix: Array, terms: Array, order: Array, rows: int) -> list[Fai
 
 def _in_x(mix: Array, found: list[Faint]) -> Array:
     """The direction for a mix in which the faint columns count as their remnants."""
-    direction = mix.copy()
-    direction[[each.unknown for each in found]] = 0
-    return direction + sum(mix[each.unknown] * each.direction for each in found)
+    own = mix.copy()
+    own[[each.unknown for each in found]] = 0
+    parts = np.array([own, *(mix[each.unknown] * each.direction for each in found)])
+    direction = parts.sum(axis=0)
+    return direction * (np.abs(direction) > NOISE / 10 * np.abs(parts).sum(axis=0))
 
 
 def _sketch(model: Model, workers: Workers) -> tuple[Array, Array]:

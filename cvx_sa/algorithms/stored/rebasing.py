@@ -17,7 +17,8 @@ from cvx_sa.report import Result
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers, serial_blas
 
-SMALL_ENTRIES = 100_000  # of a small part that is searched for faint columns
+SMALL_ENTRIES = 50_000  # of a small part that is searched for faint columns
+MOST_TIES = 32  # a table there has fewer rows, so a wider mix is an accident of a large program
 ZERO = 1e-9  # of the objective at the start: the most that rounding x may add to an optimum of zero
 LOST_DIGITS = (
     "Some columns so nearly cancel that their coefficients would need more digits than a float has to reach"
@@ -51,13 +52,11 @@ class Rebasing:
     has_surveyed: bool = False
 
     def solve(self, search: Solver, previous: Result | None) -> Result:
-        first = (
-            self._minding_the_data(search, previous)
-            if self.model.terms
-            else search(self.model, previous, None)
-        )
-        is_settled = first.status == Status.LIMIT or (first.status == Status.OPTIMAL and self.model.terms)
-        return first if is_settled else self._minding_the_constraints(search, first)
+        if self.model.terms:
+            first, settled = self._minding_the_data(search, previous), {Status.LIMIT, Status.OPTIMAL}
+        else:
+            first, settled = search(self.model, previous, None), {Status.LIMIT}
+        return first if first.status in settled else self._minding_the_constraints(search, first)
 
     def _minding_the_data(self, search: Solver, previous: Result | None) -> Result:
         """All rows are surveyed only if a metric is blind to a move of the scores, or the search fails."""
@@ -67,7 +66,7 @@ class Rebasing:
         else:
             try:
                 result = search(self.model, previous, self._inspect)
-                if result.status in (Status.FAILED, Status.INACCURATE):
+                if result.status in (Status.FAILED, Status.INACCURATE) and not self.has_surveyed:
                     self._survey()
                 return result
             except BetterBasis as better:
@@ -78,7 +77,7 @@ class Rebasing:
         return replace(self._restored(basis, rewritten, found), memory=Rebased(basis, found))
 
     def _minding_the_constraints(self, search: Solver, first: Result) -> Result:
-        """Their rows have no common unit, so columns may only seem faint. A second answer must be better."""
+        """The core does not square these rows, and often copes. So a second answer must be better."""
         model, report = self.model, self.monitor.report
         if not 0 < len(model.small.h) * model.small.size <= SMALL_ENTRIES:
             return first
@@ -86,6 +85,8 @@ class Rebasing:
             if not (faint := faint_in_constraints(model)):
                 return first
         basis, gap, message = Basis.of(model, faint), report.gap, report.message
+        if len(basis.tied) > MOST_TIES:
+            return first
         second = search(rewritten := basis.rewritten(model), None, None)
         is_lower = second.objective + report.gap < first.objective - gap - STORED_TOL * abs(first.objective)
         if second.status == Status.OPTIMAL and (first.status != Status.OPTIMAL or is_lower):
@@ -101,28 +102,27 @@ class Rebasing:
     def _is_suspect(self, tracker: Tracker) -> bool:
         if tracker.all_rows * tracker.term.scores <= tracker.width:  # its metric is singular in any case
             return True
-        direction, term = blind_direction(tracker), tracker.term
-        return direction is not None and self._affords(term) and moves_scores(term, direction, self.pool)
+        if (direction := blind_direction(tracker)) is None:
+            return False
+        self._count_pass(tracker.term)
+        return moves_scores(tracker.term, direction, self.pool)
 
     def _survey(self) -> None:
-        if not self.has_surveyed and self._affords(*self.model.terms):
-            self.has_surveyed = True
-            if faint := faint_in_data(self.model, self.pool):
-                raise BetterBasis(Basis.of(self.model, faint))
+        self.has_surveyed = True
+        for term in self.model.terms:
+            self._count_pass(term)
+        if faint := faint_in_data(self.model, self.pool):
+            raise BetterBasis(Basis.of(self.model, faint))
 
-    def _affords(self, *terms: Term) -> bool:
-        """Counts a pass for each term, unless that would use up the budget."""
-        rows = sum(cast(Rows, term.rows).count for term in terms)
-        affords = not self.monitor.stopped and self.monitor.rows_left > rows
-        self.monitor.visit(affords * rows)
-        return affords
+    def _count_pass(self, term: Term) -> None:
+        """No budget can cut it out, since no optimum could be trusted without it."""
+        self.monitor.visit(int(min(cast(Rows, term.rows).count, self.monitor.rows_left)))
 
     def _restored(self, basis: Basis, rewritten: Model, found: Result) -> Result:
         """The way back rounds x, and terms that cancel magnify that. So the result is measured again."""
         x = basis.original_point(self.model.small, found)
         if found.status in (Status.OPTIMAL, Status.INACCURATE, Status.LIMIT):
             zero = ZERO * found.memory.scale if isinstance(found.memory, Memory) else 0.0
-            found = moved(
-                rewritten, found, basis.point(x), LOST_DIGITS, self.monitor.options, self.pool, zero
-            )
+            rounded, options = basis.point(x), self.monitor.options
+            found = moved(rewritten, found, rounded, LOST_DIGITS, options, self.pool, zero)
         return replace(basis.with_original_duals(found), x=x)
