@@ -43,7 +43,7 @@ def test_a_feasible_set_without_an_interior(kind):
 @pytest.mark.parametrize(
     "seed",
     [12, 35, 129, 147, 246, 323, 399, 443, 595, 728, 1059, 1071, 1142, 1355, 2753, 10896, 20732, 21828]
-    + [61, 30470, 71225, 75312, 91993, 80318, 91885, 100906, 81354, 410069, 800994, 801222],
+    + [61, 30470, 71225, 75312, 91993, 80318, 91885, 100906, 81354, 410069, 800760, 800994, 801222],
 )
 def test_models_that_the_soak_found_hard(seed):
     verdict = judge(RandomModel(draw_recipe(seed)), SA_IPM)
@@ -164,4 +164,11 @@ def test_a_feasibility_problem():
 @pytest.mark.parametrize("seed", [*range(12), 33, 1412, 7128])
 def test_models_with_realistic_structure(seed):
     verdict = judge_realistic(seed, most_rows=2500)
+    assert verdict.solved, verdict
+
+
+@pytest.mark.parametrize("seed", [800224, 800307])
+def test_the_worst_of_two_small_groups(seed):
+    """In the first both losses end at zero. In the second a group of coefficients nearly does."""
+    verdict = judge_realistic(seed)
     assert verdict.solved, verdict

@@ -197,7 +197,7 @@ def test_screening_keeps_the_answer_and_the_duals(role, distance, monkeypatch):
     centre = best + distance * rng.normal(size=n)
     shifted = replace(hinges, offset=hinges.residuals(centre))
     step = replace(p, q=p.q + centre, constant=0.0, hinges=(shifted,), origin=centre)
-    monkeypatch.setattr(pivoting, "MOST_UNKNOWNS", (0, 0))
+    monkeypatch.setattr(pivoting, "_most_unknowns", lambda *_: 0)
     for name in "LEAST_WORK", "ROUGH_WORK":
         monkeypatch.setattr(screening, name, 0)
     assert screening.solve_screened(step, 1e-8, 1e-9, solve) is not None or distance > 0.02

@@ -74,7 +74,7 @@ class Attempt:
         if self.loses_rows:
             inherited = 0.0 if program.origin is None else ORIGIN_SHARE * np.abs(program.origin)
             return self._sizes(np.maximum(FAINT * form.columns, inherited))
-        if not (lost := lost_costs(program, self.found, self._accuracy)).any():
+        if not (lost := self.lost_costs).any():
             return None
         units = self._sizes(form.columns)
         units[lost] *= max(form.cost / norm(((program.q + program.P @ self.found.x) * units)[lost]), 1)
@@ -89,6 +89,10 @@ class Attempt:
         return bool(self.path.form.b.any()) and (
             loses_constraints(self.program, self.found.x, self._accuracy) or self._rests_on_floor
         )
+
+    @cached_property
+    def lost_costs(self) -> Array:
+        return lost_costs(self.program, self.found, self._accuracy)
 
     @property
     def _accuracy(self) -> float:

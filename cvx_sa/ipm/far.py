@@ -67,6 +67,8 @@ def _doubt_optimum(first: Attempt, solve: Solver) -> Attempt:
             return first
         if _is_final(retry):
             return retry.restored()
+        if retry.status is Status.OPTIMAL and _completes(first, retry):
+            return Attempt(retry.path, replace(first.found, x=retry.found.x, objective=retry.found.objective))
     return first.but(Status.INACCURATE)
 
 
@@ -102,11 +104,14 @@ def _retries(first: Attempt, solve: Solver, rounds: int = ROUNDS) -> Iterator[Re
         inverses.append(inverse)
         if not norm(np.r_[units, 1 / units, program.h]) < FARTHEST:
             return
-        last = solve(program, units=units)
+        had_failed, last = last.status is Status.FAILED, solve(program, units=units)
         before, units = units, last.next_units(np.minimum(given, units))
         is_settled = norm(np.log(units / before)) < np.log(FAR)
         yield Retry(last.path, last.found, tuple(inverses), is_settled)
-        if is_settled and last.status not in CERTIFICATES:
+        has_recovered = (
+            had_failed and last.status is not Status.FAILED
+        )  # its cones were balanced by a bad guess
+        if is_settled and last.status not in CERTIFICATES and not has_recovered:
             return
 
 
@@ -121,6 +126,12 @@ def _bears_out(first: Attempt, retry: Retry) -> bool:
         return False  # it bends too far for one change of units to show
     is_no_better = retry.found.dual_objective >= first.found.objective - 10 * first.path.best[2].allowed_gap
     return is_no_better and not first.loses_rows
+
+
+def _completes(first: Attempt, retry: Retry) -> bool:
+    """Whether the retry's x, which has lost no rows, meets the first's bound, which has lost no costs."""
+    gap = abs(retry.found.objective - first.found.dual_objective)
+    return gap <= first.path.best[2].allowed_gap and not (retry.loses_rows or first.lost_costs.any())
 
 
 def _may_be_mirage(first: Attempt, far: Retry, solve: Solver) -> bool:

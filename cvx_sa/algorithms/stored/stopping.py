@@ -26,6 +26,7 @@ class Judge:
         self._before: Proposal | None = None
         self.scale = 0.0  # the objective's magnitude at the start
         self._prices = Prices()  # the lowest so far: a constraint that can only just be met has wild ones
+        self._constants = 0.0  # those of the small part's constraints, times their multipliers
         self._start: Centre | None = None
         self._least_move: Centre | None = None
         self._has_stumbled = False
@@ -38,6 +39,7 @@ class Judge:
             return
         if self.proof is None:  # even rough prices tell what accuracy rounding allows
             self._prices = proposal.prices
+            self._constants = float(np.abs(proposal.step.duals.z) @ np.abs(proposal.centre.small.h))
         if not (proposal.sound or self.is_on_floor(proposal.centre)):
             return
         self._prices = self._prices.lowered_to(proposal.prices)
@@ -82,6 +84,7 @@ class Judge:
     def tolerance(self, centre: Centre) -> float:
         """An optimum of zero has no size of its own, so there it is the rounding error."""
         noise = max(1e3 * self.rounding(centre), self._resolution, centre.dust)
+        noise = max(noise, min(ROUNDING * self._constants, 1e-10 * self.scale))  # a multiplier can be wild
         # Offsets in the data leave their own rounding. The start may be far out, and then sets no scale.
         least = noise if self._has_offsets else max(noise, 1e-24 * self.scale)
         if self.tol and abs(centre.objective) <= least and not centre.relies_on_extension:
@@ -182,7 +185,7 @@ class Judge:
         worst = [centre.violation]
         least = self._least_move
         worst += [
-            excess / centre.scales[bound]
+            excess / self._bound_scale(centre, bound)
             for bound, excess in centre.excesses.items()
             if least is None or excess > least.bound_size(bound)
         ]
@@ -196,6 +199,13 @@ class Judge:
                 )
                 worst.append(float(np.max(scores / sizes, initial=0.0)))
         return max(worst)
+
+    def _bound_scale(self, centre: Centre, bound: int) -> float:
+        """A sum that is exactly zero, where its bound may be too, has only the size it had at first."""
+        has_vanished = centre.excesses[bound] == -centre.x[bound] and centre.small.upper[bound] >= 0
+        return max(
+            centre.scales[bound], self._start.bound_size(bound) if has_vanished and self._start else 0.0
+        )
 
     def proves_infeasible(self, proposal: Proposal) -> bool:
         """At the least violation the tangents are flat, and so they bound it above zero everywhere."""
