@@ -24,7 +24,7 @@ PLOT = Path(__file__).parents[1] / "docs" / "images" / "speed.png"
 SETS = {
     "main": {"main": Variant()},
     "variants": VARIANTS,
-    "middle": {"2,000 features": Variant(rows=20_000, features=2000, seed=310)},
+    "middle": {"2,000 features": Variant(rows=20_000, features=2000, seed=510)},
 }
 HEAT_SHARE = 20
 GRACE = 0.02  # seconds on top of half the peer's time, for peers that take milliseconds
