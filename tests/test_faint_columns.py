@@ -124,6 +124,18 @@ def test_a_path_with_penalties_and_bounds_on_the_columns_that_cancel(model, pena
         assert limits[0].dual_value == pytest.approx(limits[1].dual_value, rel=1e-4)
 
 
+@pytest.mark.parametrize("rows", [25, 200])
+def test_redundant_columns_give_a_penalty_or_a_limit_no_slack(rows):
+    raw, clean, y = table("a dummy trap", rows)
+
+    def limited(X, unit):
+        w = cp.Variable(X.shape[1])
+        penalty = 0.1 * cp.norm(cp.multiply([1, 1, unit], w[:3]))
+        return cp.Problem(cp.Minimize(cp.norm(X @ w - y) + penalty), [cp.mean(X @ w) <= y.mean() - 0.3])
+
+    assert_reaches(limited(raw, 3600), exact(limited(clean, 1)))
+
+
 def test_the_duals_of_row_constraints():
     raw, clean, y = table("an hour", 200)
     ours, theirs = posed("envelope", raw, y), posed("envelope", clean, y)

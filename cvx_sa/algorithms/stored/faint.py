@@ -20,7 +20,7 @@ from cvx_sa.rows.columns import Batch, Column, Derived, Field, read, row_count
 from cvx_sa.rows.stored import Rows, Sums
 from cvx_sa.rows.threads import Workers
 
-FAINT = 1e-5  # what is left of a faint column, as a share of the terms that cancel
+FAINT = 1e-4  # what is left of a faint column, as a share of the terms that cancel
 NOISE = 1e-14  # and of a redundant one
 HASHES = 3  # rows of a sketch that each row of the data is added to
 
@@ -122,17 +122,25 @@ def _eliminate(matrix: Array, terms: Array, order: Array, rows: int) -> list[Fai
                 mix[j] = 1
             Q[rank], W[rank], rank = rest / left, mix / left, rank + 1
         elif rank < rows and any(needed[each.unknown] for each in found):
-            found.append(Faint(j, _in_x(needed, found), is_redundant=True))
+            doubt = sum(noise / lengths[k] * np.abs(direction) for k, direction, _ in found if needed[k])
+            found.append(_redundant(j, np.abs(_in_x(needed, found)) > doubt, matrix, terms))
     return found
+
+
+def _redundant(j: int, takes_part: Array, matrix: Array, terms: Array) -> Faint:
+    """Fitted again on just the columns that take part: a penalty would lean on any trace of the others."""
+    others, direction = np.setdiff1d(np.flatnonzero(takes_part), j), np.eye(1, len(terms), j)[0]
+    direction[others] = (
+        -np.linalg.lstsq(matrix[:, others] / terms[others], matrix[:, j], 0)[0] / terms[others]
+    )
+    return Faint(j, direction, is_redundant=True)
 
 
 def _in_x(mix: Array, found: list[Faint]) -> Array:
     """The direction for a mix in which the faint columns count as their remnants."""
     own = mix.copy()
     own[[each.unknown for each in found]] = 0
-    parts = np.array([own, *(mix[each.unknown] * each.direction for each in found)])
-    direction = parts.sum(axis=0)
-    return direction * (np.abs(direction) > NOISE / 10 * np.abs(parts).sum(axis=0))
+    return own + sum(mix[each.unknown] * each.direction for each in found)
 
 
 def _sketch(model: Model, workers: Workers) -> tuple[Array, Array]:

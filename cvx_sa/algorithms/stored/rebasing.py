@@ -77,7 +77,7 @@ class Rebasing:
         return replace(self._restored(basis, rewritten, found), memory=Rebased(basis, found))
 
     def _minding_the_constraints(self, search: Solver, first: Result) -> Result:
-        """The core does not square these rows, and often copes. So a second answer must be better."""
+        """The core often copes with these rows. But an optimum in a better basis overrules it."""
         model, report = self.model, self.monitor.report
         if not 0 < len(model.small.h) * model.small.size <= SMALL_ENTRIES:
             return first
@@ -88,8 +88,8 @@ class Rebasing:
         if len(basis.tied) > MOST_TIES:
             return first
         second = search(rewritten := basis.rewritten(model), None, None)
-        is_lower = second.objective + report.gap < first.objective - gap - STORED_TOL * abs(first.objective)
-        if second.status == Status.OPTIMAL and (first.status != Status.OPTIMAL or is_lower):
+        differs = abs(second.objective - first.objective) > report.gap + STORED_TOL * abs(first.objective)
+        if second.status == Status.OPTIMAL and (first.status != Status.OPTIMAL or differs):
             return replace(self._restored(basis, rewritten, second), memory=None)
         report.gap, report.message = gap, message
         return first
