@@ -22,6 +22,7 @@ from cvx_sa.rows.threads import Workers
 
 FAINT = 1e-4  # what is left of a faint column, as a share of the terms that cancel
 NOISE = 1e-14  # and of a redundant one
+LARGEST = 64  # penalised columns that are examined, where the rows are too few for all
 HASHES = 3  # rows of a sketch that each row of the data is added to
 
 
@@ -31,11 +32,11 @@ class Faint(NamedTuple):
     is_redundant: bool  # it is a mix of remnants, whose rounding would pass for information
 
 
-def blind_direction(tracker: Tracker) -> Array | None:
-    """A direction in θ along which the metric is all but singular. None if there is none."""
+def blind_direction(tracker: Tracker) -> tuple[Array, float] | None:
+    """A direction in θ along which the metric is all but singular, and its relative error. Or None."""
     if tracker.metric is None or tracker.well_conditioned:
         return None
-    term, direction = tracker.term, np.zeros(tracker.width)
+    term, direction, error = tracker.term, np.zeros(tracker.width), NOISE
     for score in {part.scores[0] for part in term.parts}:  # one by one: a move of all may change no loss
         places = places_of(term, score)
         metric = tracker.metric[np.ix_(places, places)]
@@ -45,15 +46,16 @@ def blind_direction(tracker: Tracker) -> Array | None:
             free = np.random.default_rng(0).uniform(1, 2, len(places) - rank)
             bound = solve_triangular(factor[:rank, :rank], factor[:rank, rank:] @ free, check_finite=False)
             direction[places[pivots - 1]] = scale[pivots - 1] * np.append(-bound, free)
-    return direction if direction.any() else None
+            error = max(error, NOISE / np.diag(factor)[:rank].min(initial=1))
+    return (direction, error) if direction.any() else None
 
 
-def moves_scores(term: Term, direction: Array, workers: Workers) -> bool:
-    """By more than rounding, in any row. Along redundant columns they stay put."""
+def moves_scores(term: Term, direction: Array, error: float, workers: Workers) -> bool:
+    """By more than the direction's error. Along redundant columns they stay put."""
     uncancelled = direction * np.random.default_rng(0).standard_normal(len(direction))
     moves = partial(_squared_moves, term.detached, np.array([direction, uncancelled]))
     left, terms = cast(Rows, term.rows).reduce(moves, workers)
-    return bool(left > NOISE**2 * terms)
+    return bool(left > error**2 * terms)
 
 
 def _squared_moves(term: Term, directions: Array, batch: Batch, start: int) -> Array:
@@ -95,16 +97,21 @@ def _faint_columns(model: Model, matrix: Array, terms: Array, rows: int) -> list
 
     With few rows, any column is a mix of enough others. So large ones go next: a penalty holds them least.
     """
-    order = np.lexsort((-terms, abs(model.small.G).sum(axis=0) > 0, is_nonlinear(model)))
+    is_held = is_nonlinear(model)
+    order = np.lexsort((-terms, abs(model.small.G).sum(axis=0) > 0, is_held))
     order = order[terms[order] > 0]
+    if rows <= len(order):
+        order = order[: np.count_nonzero(~is_held) + LARGEST]
     left = np.abs(np.diag(np.linalg.qr(matrix[:, order] / terms[order], "r")))
-    return _eliminate(matrix, terms, order, rows) if ((left > NOISE) & (left < 10 * FAINT)).any() else []
+    if not ((left > NOISE) & (left < 10 * FAINT)).any():
+        return []
+    return _eliminate(matrix, terms, order[: np.flatnonzero(left < 10 * FAINT)[-1] + 1], rows)
 
 
 def _eliminate(matrix: Array, terms: Array, order: Array, rows: int) -> list[Faint]:
     """Gram-Schmidt. Row k of Q is the mix W[k] of the columns, where a faint one counts as its remnant."""
     found: list[Faint] = []
-    size, lengths, noises, rank = len(terms), terms.copy(), NOISE * terms, 0
+    size, lengths, rank = len(terms), terms.copy(), 0
     Q, W = np.zeros((len(order), len(matrix))), np.zeros((len(order), size))
     for j in order:
         rest, mix = matrix[:, j].copy(), np.eye(1, size, j)[0]
@@ -112,13 +119,14 @@ def _eliminate(matrix: Array, terms: Array, order: Array, rows: int) -> list[Fai
             shares = Q[:rank] @ rest
             rest -= shares @ Q[:rank]
             mix -= shares @ W[:rank]
-        left, parts, noise = np.linalg.norm(rest), np.abs(mix) * lengths, np.abs(mix) @ noises
+        left, parts = np.linalg.norm(rest), np.abs(mix) * lengths
+        noise = NOISE * np.linalg.norm(_in_x(mix, found) * terms)
         # Small parts are left in the remnant, so that their unknowns need not change.
         needed = mix * ((parts > 3 * max(left, noise)) | (np.arange(size) == j))
         if left > noise:
             if left < FAINT * parts.sum():
                 found.append(Faint(j, _in_x(needed, found), is_redundant=False))
-                mix, lengths[j], noises[j] = mix - needed, left, noise
+                mix, lengths[j] = mix - needed, left
                 mix[j] = 1
             Q[rank], W[rank], rank = rest / left, mix / left, rank + 1
         elif rank < rows and any(needed[each.unknown] for each in found):

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
-from cvx_sa.algorithms.monitor import Monitor
+from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.stored.basis import Basis
 from cvx_sa.algorithms.stored.edges import moved
 from cvx_sa.algorithms.stored.faint import blind_direction, faint_in_constraints, faint_in_data, moves_scores
 from cvx_sa.algorithms.stored.tracker import Tracker
+from cvx_sa.algorithms.stored.verdicts import ROUNDED
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model, Term
@@ -66,7 +67,8 @@ class Rebasing:
         else:
             try:
                 result = search(self.model, previous, self._inspect)
-                if result.status in (Status.FAILED, Status.INACCURATE) and not self.has_surveyed:
+                is_stuck = result.status == Status.FAILED or result.report.message == ROUNDED
+                if is_stuck and not (self.has_surveyed or self.monitor.stopped):
                     self._survey()
                 return result
             except BetterBasis as better:
@@ -95,6 +97,8 @@ class Rebasing:
         return first
 
     def _inspect(self, trackers: list[Tracker]) -> None:
+        if self.monitor.stopped:
+            raise BudgetEnded
         for tracker in trackers:
             if not self.has_surveyed and self._is_suspect(tracker):
                 self._survey()
@@ -102,10 +106,10 @@ class Rebasing:
     def _is_suspect(self, tracker: Tracker) -> bool:
         if tracker.all_rows * tracker.term.scores <= tracker.width:  # its metric is singular in any case
             return True
-        if (direction := blind_direction(tracker)) is None:
+        if (blind := blind_direction(tracker)) is None:
             return False
         self._count_pass(tracker.term)
-        return moves_scores(tracker.term, direction, self.pool)
+        return moves_scores(tracker.term, *blind, self.pool)
 
     def _survey(self) -> None:
         self.has_surveyed = True
@@ -115,7 +119,7 @@ class Rebasing:
             raise BetterBasis(Basis.of(self.model, faint))
 
     def _count_pass(self, term: Term) -> None:
-        """No budget can cut it out, since no optimum could be trusted without it."""
+        """No budget of rows can cut it out, since no optimum could be trusted without it."""
         self.monitor.visit(int(min(cast(Rows, term.rows).count, self.monitor.rows_left)))
 
     def _restored(self, basis: Basis, rewritten: Model, found: Result) -> Result:
