@@ -110,12 +110,11 @@ class Chunk:
     def losses(self, z: Array) -> tuple[Array, Array]:
         """Each row's share of the term, and its derivative in the scores, with weights and tilts."""
         values, slopes = self.term.loss.value_and_slope(z)
-        values, slopes = self.weight * values, self.weight * slopes
-        if not _is(self.tilt, 0.0):
-            tilted = self.tilt * z
-            values += tilted.sum(axis=0) if z.ndim == 2 else tilted
-            slopes += self.tilt
-        return values, slopes
+        if _is(self.tilt, 0.0):
+            return self.weight * values, self.weight * slopes
+        values = self.weight * values
+        values += (self.tilt * z).sum(axis=0) if z.ndim == 2 else self.tilt * z
+        return values, self.term.loss.tilted(slopes, self.weight, self.tilt)
 
     def jacobian(self, factors: Array) -> Matrix:
         """Row i is the gradient in θ of factors_i·z_i."""
@@ -142,11 +141,11 @@ class Chunk:
         total = square(self._assemble(np.sqrt(weight) * curvature.vector, None, precision)[0])
         total *= curvature.sign
         if curvature.diagonal is not None:
-            roots = np.sqrt(weight * curvature.diagonal)
+            roots = np.sqrt(weight * curvature.own())
             for score in range(self.term.scores):
                 matrix, places = self._assemble(roots, score, precision)
                 if len(places):
-                    total[block(places, places)] += square(matrix)
+                    total[block(places, places)] = square(matrix)
         return total
 
     def shared_data(self) -> Array | None:

@@ -53,10 +53,9 @@ def paired(chunk: Chunk, curvature: Curvature, weight: Array | float) -> Paired 
     sums = np.zeros((width // 2 + 1, width, len(first)))
     size = max(BLOCK_ENTRIES // (width + len(first)), 256)
     for rows in (slice(start, start + size) for start in range(0, len(data), size)):
-        vector = curvature.vector[:, rows]
-        bends = (curvature.sign * weight[rows] * vector)[first] * vector[second]
-        if curvature.diagonal is not None:
-            bends[first == second] += weight[rows] * curvature.diagonal[:, rows]
+        some = curvature.take(rows)
+        bends = (some.sign * weight[rows] * some.vector)[first] * some.vector[second]
+        bends[first == second] = weight[rows] * some.own()
         columns = data[rows].T[np.arange(width + width // 2) % width]
         for shift, total in enumerate(sums):
             total += np.dot(columns[:width] * columns[shift : shift + width], bends.T)

@@ -62,7 +62,7 @@ def lazy_rows(monkeypatch):
         *((screening, "LEAST_WORK"), (screening, "ROUGH_WORK")),
     ]:
         monkeypatch.setattr(module, name, 0)
-    monkeypatch.setattr(pivoting, "MOST_UNKNOWNS", (0, 0))
+    monkeypatch.setattr(pivoting, "_most_unknowns", lambda *_: 0)
     monkeypatch.setattr(tracker, "LIVE_ROWS", 300)
     yield
     assert made

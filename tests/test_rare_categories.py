@@ -3,12 +3,13 @@
 import cvxpy as cp
 import numpy as np
 import pytest
-from scipy.special import xlogy
+from scipy.special import expit, xlogy
 
 from cvx_sa import SA_IPM
 from cvx_sa.algorithms.stored.stages import few_rows
 from cvx_sa.algorithms.stored.survey import columns_of, has_rare_rows, survey
 from cvx_sa.compiler import compile_problem
+from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.rows.columns import COUNTS
 from cvx_sa.rows.threads import Workers
 
@@ -56,3 +57,27 @@ def test_a_survey_holds_the_rare_rows_and_its_weights_are_fair():
     counts = sample.arrays[COUNTS.key] * rows.count / sample.count
     assert sample.count < 7500
     assert counts @ table == pytest.approx(X.sum(axis=0), rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+@pytest.mark.parametrize("classes", [3, 5])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_multinomial_with_no_penalty_and_a_category_of_one_class(classes, seed):
+    rng, groups = np.random.default_rng(seed), np.append(GROUPS[:52], GROUPS[52::10])
+    labels = np.where(groups == 2, 0, rng.integers(classes, size=len(groups)))
+    weights, scores = rng.uniform(1, 2, len(groups)), np.eye(8)[groups] @ cp.Variable((8, classes))
+    losses = cp.log_sum_exp(scores, axis=1) - cp.sum(cp.multiply(np.eye(classes)[labels], scores), axis=1)
+    totals = np.bincount(groups * classes + labels, weights, 8 * classes).reshape(8, classes)
+    least = -xlogy(totals, totals / totals.sum(axis=1, keepdims=True).clip(1e-300)).sum()
+    with pytest.warns(UserWarning, match="separable"):
+        assert cp.Problem(cp.Minimize(weights @ losses)).solve(SA_IPM) == pytest.approx(least, rel=3e-8)
+
+
+def test_a_share_near_one_keeps_the_digits_of_its_slope_and_curvature():
+    """With two classes they are the logistic loss's."""
+    loss, z = LogSumExp(), np.array([0.0, 3.0, 30.0, 60.0])
+    scores, tilts = np.array([z, 0 * z]), np.outer([-0.1, 0.0], np.ones(4))
+    slopes = loss.tilted(loss.slope(scores), 0.1, tilts)
+    assert slopes == pytest.approx(np.outer([-0.1, 0.1], expit(-z)), rel=1e-12, abs=0)
+    bends = np.tile(expit(z) * expit(-z), (2, 1))
+    assert loss.curvature(scores).own() == pytest.approx(bends, rel=1e-12, abs=0)

@@ -20,7 +20,11 @@ class Curvature(NamedTuple):
 
     def take(self, rows: Array | slice) -> "Curvature":
         diagonal = None if self.diagonal is None else self.diagonal[:, rows]
-        return Curvature(diagonal, self.vector[:, rows], self.sign)
+        return self._replace(diagonal=diagonal, vector=self.vector[:, rows])
+
+    def own(self) -> Array:
+        """The second derivative in each score alone."""
+        return np.maximum((0.0 if self.diagonal is None else self.diagonal) + self.sign * self.vector**2, 0.0)
 
     def along(self, moves: Array) -> Array:
         """Each row's curvature along moves of shape (directions, scores, rows), summed over directions."""
@@ -58,6 +62,10 @@ class Loss(ABC):
 
     def value_and_slope(self, z: Array) -> tuple[Array, Array]:
         return self.value(z), self.slope(z)
+
+    def tilted(self, slopes: Array, weight: Array | float, tilt: Array | float) -> Array:
+        """A term's derivatives in the scores, from this loss's."""
+        return weight * slopes + tilt
 
     def recession(self, move: Array) -> Array:
         """The loss's rate of growth far along a move of the scores. This suits a homogeneous loss."""

@@ -5,6 +5,17 @@ import numpy as np
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import Curvature, FusedLoss
 
+NEAR_ONE = 0.999
+
+
+class Covariance(Curvature):
+    """diag(p) − ppᵀ, for shares p."""
+
+    def own(self) -> Array:
+        """A share near 1 has lost the digits of 1 − p, and the matrix would then not be semidefinite."""
+        shares, leads = self.vector, self.vector > NEAR_ONE
+        return shares * np.where(leads, np.einsum("kn,kn->n", shares, ~leads), 1 - shares)
+
 
 @dataclass(frozen=True)
 class LogSumExp(FusedLoss):
@@ -20,9 +31,16 @@ class LogSumExp(FusedLoss):
         shares /= total
         return largest + np.log(total), shares
 
+    def tilted(self, slopes: Array, weight: Array | float, tilt: Array | float) -> Array:
+        """Where a share near 1 cancels its tilt, the other shares give back the digits that are lost."""
+        total = super().tilted(slopes, weight, tilt)
+        if slopes.max(initial=0) > NEAR_ONE:
+            total -= slopes * (total.sum(axis=0) - (weight + np.broadcast_to(tilt, total.shape).sum(axis=0)))
+        return total
+
     def curvature(self, z: Array) -> Curvature:
         shares = self.slope(z)
-        return Curvature(shares, shares, -1.0)
+        return Covariance(shares, shares, -1.0)
 
     def recession(self, move: Array) -> Array:
         return move.max(axis=0)

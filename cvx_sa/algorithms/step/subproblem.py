@@ -8,6 +8,7 @@ import scipy.sparse as sp
 
 from cvx_sa.algorithms.step.builder import Builder
 from cvx_sa.algorithms.step.merging import solve_in_groups
+from cvx_sa.algorithms.step.noise import level_where_flat, without_noise
 from cvx_sa.algorithms.step.remainders import Inverse, LiveRows, add_live_rows, add_quadratic, add_root
 from cvx_sa.algorithms.step.tangents import Bend, solve_by_tangents
 from cvx_sa.arrays import Array
@@ -27,6 +28,7 @@ class Local:
     magnitude: float
     hessian: Array | None = None
     live: LiveRows | None = None
+    may_be_flat: bool = False  # whether the Hessian may be singular
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,9 @@ def solve_subproblem(
             add_root(builder, row, columns, local.value, gradient, hessian)
         else:
             if hessian is not None:
-                # At a sum's own minimum its gradient is noise, which would mislead the core's scaling.
-                # An objective drops all or none: a part could leave a slope along a flat direction.
-                is_real = gradient**2 > 1e-26 * local.magnitude * np.diag(hessian)
-                gradient = gradient * (is_real.any() if row.index is None else is_real)
+                gradient = without_noise(gradient, hessian, local.magnitude, each_entry=row.index is not None)
+                if local.may_be_flat and not small.P.diagonal()[columns].all():
+                    gradient = level_where_flat(gradient, hessian, local.magnitude)
             row.add(columns, gradient)
             if hessian is not None and row.index is None:
                 builder.add_square(columns, hessian)

@@ -170,7 +170,15 @@ class Estimator:
                 )
                 hessian = damping * unit * self.gram(centre, k) + (0.0 if hessian is None else hessian)
             found.append(
-                Local(tracker.term, summary.value, summary.gradient, summary.magnitude, hessian, live)
+                Local(
+                    tracker.term,
+                    summary.value,
+                    summary.gradient,
+                    summary.magnitude,
+                    hessian,
+                    live,
+                    not tracker.well_conditioned,
+                )
             )
         return found
 

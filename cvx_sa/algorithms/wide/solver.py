@@ -6,8 +6,8 @@ import numpy as np
 
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.step.subproblem import nearest_feasible
-from cvx_sa.algorithms.stored.verdicts import NO_MINIMISER
 from cvx_sa.algorithms.stored.stages import tables
+from cvx_sa.algorithms.stored.verdicts import NO_MINIMISER
 from cvx_sa.algorithms.wide.hessian import Preconditioners
 from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minimise, within_rows
 from cvx_sa.algorithms.wide.newton import Newton
