@@ -264,3 +264,17 @@ def test_the_largest_residual_of_an_exact_fit_is_not_unbounded(seed):
     X, target = (rng.normal(size=(15, 19)) + 1e5 * np.eye(19)[1]) * units, rng.normal(size=15)
     worst = cp.max(cp.abs(X[rows] @ w + cp.Variable() - target[rows]))
     assert cp.Problem(cp.Minimize(worst), [units @ w == 1]).solve(solver=SA_IPM) == pytest.approx(0, abs=1e-8)
+
+
+@pytest.mark.parametrize("seed", [2, 5])
+def test_a_minimax_fit_that_starts_at_the_tip_of_a_norm(seed):
+    rng, offsets = np.random.default_rng(seed), np.r_[2.0**9, 2.0**20, np.zeros(10)]
+    X, units = np.round(rng.normal(size=(4000, 12)), 3), 2.0 ** rng.integers(-10, 30, 12)
+    target, dummies = X @ rng.normal(size=12) / 2 + rng.standard_t(4, 4000), np.eye(4)[np.arange(4000) % 4]
+
+    def least(X, units):
+        w = cp.Variable(16)
+        worst, u = cp.max(cp.abs(np.c_[X, dummies] @ w + cp.Variable() - target)), cp.multiply(units, w[:12])
+        return cp.Problem(cp.Minimize(worst + 0.03 * cp.norm(u)), [cp.sum(u) == 1]).solve(solver=SA_IPM)
+
+    assert least((X + offsets) * units, units) == pytest.approx(least(X, 1))

@@ -51,7 +51,8 @@ def solve(
         if solution.status is Status.FAILED and program.origin is not None and not program.is_polyhedral:
             # At a cone's tip, as where nothing is traded, the slack says nothing of the size of the step.
             second, _ = _from_interior(program, tol, gap, trust_h=False)
-            if second.status is Status.OPTIMAL:
+            is_usable = second.status is Status.INACCURATE and program.violation(second.x) <= tol
+            if second.status is Status.OPTIMAL or is_usable:
                 return second
         return _diagnose(program, tol, solution) if diverged else solution
 
