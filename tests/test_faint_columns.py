@@ -1,7 +1,6 @@
 """Columns that a mix of the others nearly matches give the same optimum as the centred data."""
 
 import cvxpy as cp
-import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -75,7 +74,11 @@ def test_rows_that_are_sampled(kind, model):
     assert_reaches(posed(model, raw, y), posed(model, clean, y).solve(solver=SA_IPM))
 
 
-@pytest.mark.parametrize("stored", [sp.csr_array, sp.csc_array, lambda X: da.from_array(X, (150, -1))])
+def in_blocks(X):
+    return pytest.importorskip("dask.array").from_array(X, (150, -1))
+
+
+@pytest.mark.parametrize("stored", [sp.csr_array, sp.csc_array, in_blocks])
 def test_storage(stored):
     raw, clean, y = table("dummies", 300)
     assert_reaches(posed("squares", cvx_sa.data(stored(raw)), y), exact(posed("squares", clean, y)))

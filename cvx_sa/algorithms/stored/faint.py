@@ -138,9 +138,8 @@ def _eliminate(matrix: Array, terms: Array, order: Array, rows: int) -> list[Fai
 def _redundant(j: int, takes_part: Array, matrix: Array, terms: Array) -> Faint:
     """Fitted again on just the columns that take part: a penalty would lean on any trace of the others."""
     others, direction = np.setdiff1d(np.flatnonzero(takes_part), j), np.eye(1, len(terms), j)[0]
-    direction[others] = (
-        -np.linalg.lstsq(matrix[:, others] / terms[others], matrix[:, j], 0)[0] / terms[others]
-    )
+    shares = np.linalg.lstsq(matrix[:, others] / terms[others], matrix[:, j], rcond=0)[0]
+    direction[others] = -shares / terms[others]
     return Faint(j, direction, is_redundant=True)
 
 
