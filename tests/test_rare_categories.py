@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, xlogy
 
-from cvx_sa import SA_IPM
+from cvx_sa import SA_IPM, data
 from cvx_sa.algorithms.stored.stages import few_rows
 from cvx_sa.algorithms.stored.survey import columns_of, has_rare_rows, survey
 from cvx_sa.compiler import compile_problem
@@ -81,3 +81,14 @@ def test_a_share_near_one_keeps_the_digits_of_its_slope_and_curvature():
     assert slopes == pytest.approx(np.outer([-0.1, 0.1], expit(-z)), rel=1e-12, abs=0)
     bends = np.tile(expit(z) * expit(-z), (2, 1))
     assert loss.curvature(scores).own() == pytest.approx(bends, rel=1e-12, abs=0)
+
+
+def test_least_squares_with_many_rare_categories_forms_one_gram_matrix():
+    """Its raw years would not fit in single precision, and a sample would miss the categories."""
+    rng = np.random.default_rng(0)
+    table = np.c_[np.eye(89)[rng.zipf(1.5, 280_000) % 89], rng.integers(1990, 2010, 280_000)]
+    y = table @ rng.normal(size=90) + rng.normal(size=len(table))
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(data(table) @ cp.Variable(90) - y)))
+    residuals = table @ np.linalg.solve(table.T @ table, y @ table) - y
+    assert problem.solve(solver=SA_IPM) == pytest.approx(residuals @ residuals, rel=1e-8)
+    assert problem.solver_stats.extra_stats.passes <= 2

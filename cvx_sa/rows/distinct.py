@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from cvx_sa.arrays import Array
-from cvx_sa.rows.access import is_in_memory
 from cvx_sa.rows.columns import COUNTS, Batch, Field, read, row_count
 from cvx_sa.rows.stored import Cache, Rows
 from cvx_sa.rows.threads import Workers
@@ -23,7 +22,7 @@ class Distinct:
 
 def glimpsed_repeats(rows: Rows) -> float:
     """The share of some rows from all over that repeat another of them. 0 if the table cannot be merged."""
-    if rows.count < LEAST_SAVING * GLIMPSE or not all(map(is_in_memory, rows.arrays.values())):
+    if rows.count < LEAST_SAVING * GLIMPSE or not rows.is_at_hand:
         return 0.0
     keys = _keys(rows.take(np.arange(GLIMPSE) * (rows.count // GLIMPSE)), 0)[0]
     return 1 - len(np.unique(keys)) / GLIMPSE

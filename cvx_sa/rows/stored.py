@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
-from cvx_sa.rows.access import Selection, gathers_quickly, reader
+from cvx_sa.rows.access import Selection, gathers_quickly, is_in_memory, reader
 from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.threads import Workers
 
@@ -42,6 +42,11 @@ class Rows:
         self.names = names or {}  # how an error message calls each array
         self.count = row_count(arrays)
         self._readers = {key: reader(array) for key, array in arrays.items()}
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether all is dense and in memory, so that scattered rows or one more pass cost little."""
+        return all(map(is_in_memory, self.arrays.values()))
 
     def take(self, indices: Array) -> Batch:
         """The rows at these sorted indices, in memory."""

@@ -16,7 +16,7 @@ from cvx_sa.algorithms.stored.density import density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary, fold
 from cvx_sa.algorithms.stored.gathering import gather
-from cvx_sa.algorithms.stored.sampling import request_for, wants_whole_hessian
+from cvx_sa.algorithms.stored.sampling import glimpse_squares, request_for, wants_whole_hessian
 from cvx_sa.algorithms.stored.stages import Stage, all_rows, few_rows, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, dense
@@ -40,6 +40,8 @@ class Estimator:
         self.first_stage = self._known_finite = False
 
     def stages(self) -> Iterable[Stage]:
+        for tracker in self.trackers:
+            glimpse_squares(tracker)
         whole = all(map(wants_whole_hessian, self.trackers))
         if whole and self.monitor.rows_left >= self.stage.size:
             return [self.stage]

@@ -1,17 +1,23 @@
 """What to ask of a pass: how many rows to draw and in what precision, by what they cost and save."""
 
+from typing import cast
+
 import numpy as np
 
-from cvx_sa.algorithms.leverage import leverage_sketch
+from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
 from cvx_sa.algorithms.stored.draw import Request
+from cvx_sa.algorithms.stored.stages import PILOT_ROWS, few_rows
+from cvx_sa.algorithms.stored.survey import has_rare_rows
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
+from cvx_sa.rows.stored import Rows
 
 TIES_PER_LIVE_ROW = (1, 64)  # at first, and once it is known that they have to be live
 TIED_ENTRIES = 300_000  # so many cost less live than the passes that would balance them
 EXACT_SQUARES_WIDTH = 80  # up to here, double precision costs less than the pass that would check single
 # Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
 WHOLE_SQUARES = ((56, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
+WHOLE_UNEVEN_SQUARES = ((128, np.inf), (250, 3000), (np.inf, 256))  # rare rows make a sample cost more
 COSTLY_GRAM = 1e8  # multiplications, from which single precision is tried before it is known to be enough
 BAND_ROWS_PER_UNKNOWN = 150
 CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
@@ -58,10 +64,22 @@ def request_for(
 
 
 def wants_whole_hessian(tracker: Tracker) -> bool:
-    pays = any(
-        tracker.width <= most and tracker.all_rows <= each * tracker.width for most, each in WHOLE_SQUARES
-    )
+    limits = WHOLE_UNEVEN_SQUARES if tracker.has_rare_rows else WHOLE_SQUARES
+    pays = any(tracker.width <= most and tracker.all_rows <= each * tracker.width for most, each in limits)
     return tracker.quadratic and (tracker.repeated or pays)
+
+
+def glimpse_squares(tracker: Tracker) -> None:
+    """Tells from a few rows whether a sample would serve for the Hessian, and whether single precision would."""
+    rows = cast(Rows, tracker.term.rows)
+    if not tracker.quadratic or _wants_exact_hessian(tracker) or not rows.is_at_hand:
+        return
+    few = few_rows(tracker.term, rows)
+    tracker.has_rare_rows = has_rare_rows(few, 2 * PILOT_ROWS)
+    if wants_whole_hessian(tracker) and 4 * tracker.width <= few.count:
+        gram = few.gram(np.ones(few.count))
+        if (seen := gram.diagonal() > 0).any() and not is_well_conditioned(gram[np.ix_(seen, seen)]):
+            tracker.well_conditioned = False
 
 
 def _wants_exact_hessian(tracker: Tracker) -> bool:

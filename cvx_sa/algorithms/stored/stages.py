@@ -13,7 +13,6 @@ from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
-from cvx_sa.rows.access import is_in_memory
 from cvx_sa.rows.columns import COUNTS
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
@@ -102,7 +101,7 @@ def _needs_survey(terms: Sequence[Term], rows: Rows, size: int, monitor: Monitor
     losses = [term.loss for term in terms if isinstance(term.loss, SmoothLoss)]
     if len(losses) < len(terms) or any(isinstance(loss, Square) or loss.positive_domain for loss in losses):
         return False
-    if COUNTS.key in rows.arrays or not all(map(is_in_memory, rows.arrays.values())):
+    if COUNTS.key in rows.arrays or not rows.is_at_hand:
         return False
     if any(loss.explosive for loss in losses):  # the most extreme rows count, however large the sample
         size = min(size, 2 * PILOT_ROWS)
