@@ -3,6 +3,7 @@
 import cvxpy as cp
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from scipy.special import expit, xlogy
 
 from cvx_sa import SA_IPM, data
@@ -92,3 +93,16 @@ def test_least_squares_with_many_rare_categories_forms_one_gram_matrix():
     residuals = table @ np.linalg.solve(table.T @ table, y @ table) - y
     assert problem.solve(solver=SA_IPM) == pytest.approx(residuals @ residuals, rel=1e-8)
     assert problem.solver_stats.extra_stats.passes <= 2
+
+
+@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_separable_category_that_the_sample_misses_is_not_plainly_optimal(seed):
+    """Sparse rows are not surveyed."""
+    rng = np.random.default_rng(seed)
+    table = sp.csr_array(np.c_[X[:, 1:] * 3, GROUPS == 0, rng.integers(1990, 2010, len(X))])
+    scores = table @ cp.Variable(9) + cp.Variable()
+    labels = (rng.random(len(X)) < 0.9) * (GROUPS != 2)
+    problem = cp.Problem(cp.Minimize(cp.sum(cp.logistic(scores) - cp.multiply(labels, scores))))
+    with pytest.warns(UserWarning, match="separable"):
+        problem.solve(solver=SA_IPM, seed=seed)

@@ -102,6 +102,11 @@ class Centre:
         return {bound: size if (size := self.bound_size(bound)) > 1e-150 else 1.0 for bound in self._bounds}
 
     @property
+    def strain(self) -> float:
+        """The most by which the step to here has changed a row's curvature, as a logarithm."""
+        return max(summary.strain for summary in self.summaries)
+
+    @property
     def finite(self) -> bool:
         return all(np.isfinite(summary.value + summary.gradient.sum()) for summary in self.summaries)
 

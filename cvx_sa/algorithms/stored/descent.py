@@ -10,7 +10,7 @@ from cvx_sa.algorithms.stored.centre import Centre, Prices
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.proposer import Proposer
-from cvx_sa.algorithms.stored.tails import is_on_tail, leap
+from cvx_sa.algorithms.stored.tails import STRAINED, is_on_tail, leap
 from cvx_sa.ipm.program import Status
 
 SUFFICIENT = 1e-4  # of the predicted decrease
@@ -50,7 +50,7 @@ class Descent:
         attempts = self._attempts(proposal)
         on_tail = is_on_tail(proposal, ratio := self.ratio(proposal))
         self._has_tail |= on_tail  # its curvature falls with every step
-        refresh |= caution.plan(proposal, ratio) or self._has_tail
+        refresh |= caution.plan(proposal, ratio) or self._has_tail or self._may_hide_tail(proposal)
         prices = self._merit_prices(proposal)
         predicted = centre.penalty(prices) - proposal.step.change
         noise = centre.merit_rounding(prices) + 0.02 * self.tol * prices.objective * centre.size
@@ -68,6 +68,8 @@ class Descent:
             trial = estimator.evaluate(x, refresh or attempt > 1, centre, live=not last or attempt > 1)
             rise = np.inf if self._relapses(centre, trial) else trial.merit(prices) - allowed
             if rise <= (-SUFFICIENT * length * predicted if predicted > noise else 0.0):
+                if caution.damping or length < 1:  # that a curbed step strains little is no sign of the end
+                    trial = replace(trial, requests=[replace(each, step=None) for each in trial.requests])
                 caution.succeeded(proposal, length)
                 return estimator.accept(trial, centre)
             if attempt == 1 and estimator.pin_violated(centre, trial):
@@ -79,6 +81,11 @@ class Descent:
             length *= float(np.clip(parabola, 0.1**attempt if np.isfinite(rise) else 0.3, 0.5))
             x = centre.x + length * proposal.move
         return estimator.restart(centre.x) if proposal.guesses_density or caution.damp() else None
+
+    def _may_hide_tail(self, proposal: Proposal) -> bool:
+        """Scores still move with next to nothing left to gain. A stale curvature would seem to stop them."""
+        centre = proposal.centre
+        return proposal.decrease < 10 * self.tol * centre.size and centre.strain > STRAINED
 
     def _relapses(self, centre: Centre, trial: Centre) -> bool:
         """Whether it goes back to what took a restoration. A slack limit has no price to stop that."""

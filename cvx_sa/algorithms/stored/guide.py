@@ -118,7 +118,7 @@ class Guide:
                 return None
             if not (proposal := proposer.solve(near, 0.03 * goal)).decrease < last:
                 return None
-            if proposal.decrease <= goal and max(each.strain for each in near.summaries) <= SMALL_STRAIN:
+            if proposal.decrease <= goal and near.strain <= SMALL_STRAIN:
                 return _on_all_rows(estimator, near, before)
         return None
 
@@ -163,7 +163,7 @@ class Guide:
             for term in (tracker.term for tracker in sampler.trackers)
         ]
         self._last = last = Centre(before.small, x, requests, sampler.fold_all(requests))
-        self._strain = 0.0 if rows else self._strain + max(each.strain for each in last.summaries)
+        self._strain = 0.0 if rows else self._strain + last.strain
         if rows:
             self._traces[1:] = [np.array([np.trace(cast(Array, each.hessian)) for each in last.summaries])]
         return replace(last, summaries=list(map(Error.added_to, self._errors, last.summaries, requests)))

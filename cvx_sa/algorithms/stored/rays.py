@@ -147,7 +147,7 @@ def _falls_far_beyond(estimator: Estimator, proposal: Proposal, steps: float, by
     pairs = zip(trial.summaries, centre.summaries, strict=True)
     if any(after.excess > now.excess for after, now in pairs):
         return False
-    if max(summary.strain for summary in trial.summaries) < 0.5:  # the step moves no score
+    if trial.strain < 0.5:  # the step moves no score
         return False
     if any(
         excess > centre.excesses[bound] + 1e-8 * centre.scales[bound]

@@ -70,7 +70,7 @@ def wants_whole_hessian(tracker: Tracker) -> bool:
 
 
 def glimpse_squares(tracker: Tracker) -> None:
-    """Tells from a few rows whether a sample would serve for the Hessian, and whether single precision would."""
+    """Tells from a few rows whether a sample would serve for the Hessian, and whether float32 would."""
     rows = cast(Rows, tracker.term.rows)
     if not tracker.quadratic or _wants_exact_hessian(tracker) or not rows.is_at_hand:
         return

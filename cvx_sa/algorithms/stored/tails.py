@@ -23,7 +23,7 @@ def is_on_tail(proposal: Proposal, ratio: float) -> bool:
         and not proposal.live
         and proposal.decrease < NEAR * centre.magnitude
         and all(request.curvature_rows for request in centre.requests if request.step is not None)
-        and max(summary.strain for summary in centre.summaries) > STRAINED
+        and centre.strain > STRAINED
     )
 
 
