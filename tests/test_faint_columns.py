@@ -173,3 +173,20 @@ def test_a_column_that_is_a_rounded_sum_of_others_is_not_fitted():
     problem = posed("squares", np.c_[X, 0.1 * X[:, 0] + 0.7 * X[:, 2] + 0.3], y)
     problem.solve(solver=SA_IPM)
     assert problem.status == cp.OPTIMAL and np.abs(problem.variables()[0].value).max() < 100
+
+
+@pytest.mark.parametrize("others", ["linear", "squared"])
+def test_a_column_that_is_redundant_only_in_the_rows_that_have_weight(others):
+    (raw, clean, y), share = table("an hour", 200), cp.Parameter(nonneg=True)
+    first = 1.0 * (np.arange(200) < 150)
+
+    def fit(X):
+        w = cp.Variable(5)
+        z = np.c_[X, first] @ w
+        squares = cp.square(z - y - 3 * first)
+        rest = (1 - first) @ z if others == "linear" else cp.sum(squares)
+        return cp.Problem(cp.Minimize(first @ squares + share * rest), [cp.abs(w[4]) <= 5])
+
+    ours, theirs = fit(raw), fit(clean)
+    for share.value in 0.0, 1.0:
+        assert_reaches(ours, exact(theirs))

@@ -20,7 +20,7 @@ from cvx_sa.ipm.program import Duals, Program, Status
 from cvx_sa.ipm.scaling import rescale
 from cvx_sa.model import Model, Part, Term
 from cvx_sa.report import Result, TermResult
-from cvx_sa.rows.columns import Derived
+from cvx_sa.rows.columns import Column, Derived, factored
 
 GRID = 2.0**22  # products of whole numbers this large add up without rounding
 
@@ -53,7 +53,8 @@ class Remnants:
     def fits(self, term: Term) -> bool:
         old, new = self.term.coefficients, term.coefficients
         has_same_data = (self.term.rows, self.term.parts) == (term.rows, term.parts)
-        return has_same_data and old.shape == new.shape and not (old != new).nnz
+        has_same_rows = _rows_that_count(self.term) == _rows_that_count(term)
+        return has_same_data and has_same_rows and old.shape == new.shape and not (old != new).nnz
 
     def restored(self, result: TermResult) -> TermResult:
         if result.tangent is None:
@@ -182,6 +183,11 @@ def exact_product(left: Matrix, right: Array) -> Array:
 def _grid(largest: Array) -> Array:
     """Powers of two, by which nothing is rounded."""
     return np.ldexp(1 / GRID, np.frexp(largest)[1])
+
+
+def _rows_that_count(term: Term) -> list[tuple[bool, tuple[Column, ...]]]:
+    """Weights and tilts, up to a factor. A column can be redundant only because some are zero."""
+    return [(number != 0, columns) for number, columns in map(factored, (term.weight, term.tilt))]
 
 
 def _to_be_tied(model: Model, faint: Array, directions: Array) -> Array:

@@ -13,7 +13,7 @@ from scipy.linalg import lapack, solve_triangular
 
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, Matrix, dense, scale_rows
-from cvx_sa.chunk import Chunk
+from cvx_sa.chunk import Chunk, by_score
 from cvx_sa.ipm.scaling import reciprocal, rescale
 from cvx_sa.model import Model, Term
 from cvx_sa.rows.columns import Batch, Column, Derived, Field, read, row_count
@@ -156,7 +156,7 @@ def _sketch(model: Model, workers: Workers) -> tuple[Array, Array]:
     for term in model.terms:
         rows, scores = cast(Rows, term.rows), sorted({s for part in term.parts for s in part.scores})
         height = 2 * min(sum(part.width for part in term.parts), rows.count) + 200
-        hashed = partial(_hashed, [side_by_side(term, score) for score in scores], term.weight, height)
+        hashed = partial(_hashed, [side_by_side(term, score) for score in scores], term.detached, height)
         for score, total in zip(scores, rows.reduce(hashed, workers), strict=True):
             total, coefficients = total / np.sqrt(rows.count), term.coefficients[places_of(term, score)]
             blocks.append(total @ coefficients)
@@ -164,10 +164,11 @@ def _sketch(model: Model, workers: Workers) -> tuple[Array, Array]:
     return np.vstack(blocks), np.sqrt(squares)
 
 
-def _hashed(columns: list[Column], weight: Column, height: int, batch: Batch, start: int) -> Sums:
-    """Each row that has any weight is added, times random factors, to a few random rows of the sketch."""
+def _hashed(columns: list[Column], term: Term, height: int, batch: Batch, start: int) -> Sums:
+    """Each row with a weight or a tilt is added, times random factors, to a few random rows of the sketch."""
     count, rng = row_count(batch), np.random.default_rng(start)
-    factors = rng.uniform(-1, 1, (count, HASHES)) * np.reshape(read(weight, batch) != 0, (-1, 1))
+    is_tilted = np.atleast_2d(by_score(read(term.tilt, batch))).any(axis=0)
+    factors = rng.uniform(-1, 1, (count, HASHES)) * ((read(term.weight, batch) != 0) | is_tilted)[:, None]
     targets, starts = rng.integers(height, size=count * HASHES), HASHES * np.arange(count + 1)
     hashing = sp.csc_array((factors.ravel(), targets, starts), (height, count))
     return Sums(dense(hashing @ read(column, batch)) for column in columns)
