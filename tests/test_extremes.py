@@ -278,3 +278,10 @@ def test_a_minimax_fit_that_starts_at_the_tip_of_a_norm(seed):
         return cp.Problem(cp.Minimize(worst + 0.03 * cp.norm(u)), [cp.sum(u) == 1]).solve(solver=SA_IPM)
 
     assert least((X + offsets) * units, units) == pytest.approx(least(X, 1))
+
+
+def test_a_logarithm_that_a_row_in_small_units_stops_is_not_unbounded():
+    a, x = np.random.default_rng(0).uniform(0.1, 1, 200), cp.Variable()
+    rows = np.append(-a, 1e-12) * x <= np.append(np.ones(200), 1e-6)
+    problem = cp.Problem(cp.Maximize(cp.mean(cp.log(1 + a * x))), [rows])
+    assert problem.solve(solver=SA_IPM) == pytest.approx(np.log1p(1e6 * a).mean(), rel=1e-7)

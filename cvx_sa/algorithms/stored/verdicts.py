@@ -65,21 +65,15 @@ class Verdicts:
             return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
         if steps % 8 == 0 and falls_without_limit(estimator, proposal):
             return outcome.unbounded(estimator, proposal.move, proposal.step.duals)
-        return self._escaped(centre, proposal) if steps % 8 == 0 else None
-
-    def _escaped(self, centre: Centre, proposal: Proposal) -> Result | None:
-        if centre.violation > 1e-5 or (ray := escape(self.judge.estimator, centre)) is None:
-            return None
-        return self.unless_feasible() or outcome.unbounded(self.judge.estimator, ray, proposal.step.duals)
+        return None
 
     def short_of_tolerance(self, centre: Centre, proposal: Proposal) -> Result:
-        """When the steps can do no more."""
-        if result := self._escaped(centre, proposal):
-            return result
-        if self.judge.is_nearly_solved(centre):
-            return self.result(
-                Status.INACCURATE if self.judge.tol else Status.LIMIT, centre, proposal, ROUNDED
-            )
+        """When the steps can do no more. Until then, an x that seems to escape may yet meet a faint limit."""
+        judge = self.judge
+        if judge.is_nearly_solved(centre):
+            return self.result(Status.INACCURATE if judge.tol else Status.LIMIT, centre, proposal, ROUNDED)
+        if centre.violation <= 1e-5 and (ray := escape(judge.estimator, centre)) is not None:
+            return self.unless_feasible() or outcome.unbounded(judge.estimator, ray, proposal.step.duals)
         return self.unless_feasible() or self.result(Status.FAILED, centre, proposal, STALLED)
 
     def result(self, status: Status, centre: Centre, proposal: Proposal | None, message: str = "") -> Result:
