@@ -8,9 +8,11 @@ from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.stored.basis import Basis
 from cvx_sa.algorithms.stored.edges import moved
 from cvx_sa.algorithms.stored.faint import blind_direction, faint_in_constraints, faint_in_data, moves_scores
+from cvx_sa.algorithms.stored.small import projection
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.algorithms.stored.verdicts import ROUNDED
 from cvx_sa.algorithms.stored.warm import Memory
+from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model, Term
 from cvx_sa.options import STORED_TOL
@@ -26,7 +28,7 @@ LOST_DIGITS = (
     " the tolerance. Centring those columns would cure it."
 )
 
-Inspection = Callable[[list[Tracker]], None]
+Inspection = Callable[[list[Tracker], Array], None]
 Solver = Callable[[Model, Result | None, Inspection | None], Result]
 
 
@@ -51,6 +53,7 @@ class Rebasing:
     monitor: Monitor
     pool: Workers
     has_surveyed: bool = False
+    reached: Array | None = None  # by the samples, in the model's own basis
 
     def solve(self, search: Solver, previous: Result | None) -> Result:
         if self.model.terms:
@@ -74,8 +77,12 @@ class Rebasing:
             except BetterBasis as better:
                 basis = better.basis
             previous = previous and replace(previous, x=basis.point(previous.x), memory=None)
-        rewritten = basis.rewritten(self.model)
+        rewritten, steps = basis.rewritten(self.model), len(self.monitor.report.history)
         found = search(rewritten, previous, None)
+        is_unmoved = found.status == Status.LIMIT and len(self.monitor.report.history) == steps
+        if is_unmoved and self.reached is not None:
+            step = projection(self.model.small, self.reached)
+            found = replace(found, x=basis.point(step.x if step else self.reached))
         return replace(self._restored(basis, rewritten, found), memory=Rebased(basis, found))
 
     def _minding_the_constraints(self, search: Solver, first: Result) -> Result:
@@ -96,7 +103,8 @@ class Rebasing:
         report.gap, report.message = gap, message
         return first
 
-    def _inspect(self, trackers: list[Tracker]) -> None:
+    def _inspect(self, trackers: list[Tracker], x: Array) -> None:
+        self.reached = x
         if self.monitor.stopped:
             raise BudgetEnded
         for tracker in trackers:

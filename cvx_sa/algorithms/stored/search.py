@@ -79,7 +79,7 @@ class Search:
         self.guide: Guide | None = None  # for the next solve
 
     def run(self, previous: Result | None, inspect: Inspection | None = None) -> Result:
-        """In a cold solve, `inspect` sees the first metrics of all rows."""
+        """In a cold solve, `inspect` sees the first metrics of all rows, and the point reached."""
         small, guess, memory = self.model.small, self.model.start, None
         if previous is not None and previous.status in (Status.OPTIMAL, Status.LIMIT):
             guess, memory = previous.x, previous.memory
@@ -95,7 +95,7 @@ class Search:
             else:
                 centre, warm = self._through_samples(), None
                 if inspect:
-                    inspect(self.estimator.trackers)
+                    inspect(self.estimator.trackers, self.x)
             result = self._finish(verdicts, centre, warm) or self._at_a_dead_end(verdicts)
         except BudgetEnded:
             result = self._out_of_budget(verdicts)
