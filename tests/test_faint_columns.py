@@ -193,9 +193,9 @@ def test_a_column_that_is_redundant_only_in_the_rows_that_have_weight(others):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model", ["logistic", "absolute"])
+@pytest.mark.parametrize("model", ["squares", "logistic", "absolute"])
 def test_a_budget_that_ends_at_the_change_of_basis_keeps_the_progress(model):
     raw, _, y = table("an hour", 20_000)
     y += 3 * raw[:, 0]
-    shorter, longer = (posed(model, raw, y).solve(solver=SA_IPM, max_passes=passes) for passes in (1, 2))
-    assert longer < 1.02 * shorter
+    values = [posed(model, raw, y).solve(solver=SA_IPM, max_passes=passes) for passes in (2, 3, 4, None)]
+    assert max(values) < 1.02 * values[-1]

@@ -45,6 +45,10 @@ class Monitor:
         self.report.samples += rows
         self.report.passes = self.report.samples / self._stored_rows if self._stored_rows else 1.0
 
+    def visit_regardless(self, rows: int) -> None:
+        """For work that no budget of rows may cut out, and that must not seem to overrun one."""
+        self.visit(int(min(rows, self.rows_left)))
+
     def record(self, objective: float, gap: float, residual: float, mu: float, sample_size: int) -> None:
         history, passes = self.report.history, self.report.passes
         record = Record(len(history) + 1, self.seconds, objective, gap, residual, mu, sample_size, passes)

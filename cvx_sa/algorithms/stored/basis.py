@@ -14,7 +14,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import solve_triangular
 
-from cvx_sa.algorithms.stored.faint import NOISE, Faint, is_nonlinear, places_of, side_by_side
+from cvx_sa.algorithms.stored.faint import NOISE, Faint, data_of, is_nonlinear, places_of
 from cvx_sa.arrays import Array, Matrix, dense
 from cvx_sa.ipm.program import Duals, Program, Status
 from cvx_sa.ipm.scaling import rescale
@@ -44,7 +44,7 @@ class Remnants:
             if (moved := own.any(axis=0)).any():
                 read = np.count_nonzero(own[places], axis=1) > 0
                 product = partial(exact_product, right=own[places[read]][:, moved])
-                data = Derived(product, (side_by_side(term, score, read),))
+                data = Derived(product, (data_of(term, score, read),))
                 parts.append(Part(data, int(moved.sum()), scores=(score,)))
                 unknowns.append(faint[moved])
                 moves.append(own[:, moved])

@@ -102,7 +102,7 @@ class Estimator:
                 tracker.correct(before.tangent(k), centre.tangent(k))
             centre.summaries[k] = replace(centre.summaries[k], hessian=None)  # the tracker has it now
             if tracker.approaching and (band := centre.summaries[k].live) is not None:
-                self._visit_some(len(band.indices))
+                self.monitor.visit_regardless(len(band.indices))
                 spread = float(np.sqrt(centre.summaries[k].spread / tracker.all_rows))
                 tracker.density = density(band, tracker.term, self.rows(tracker), spread, self.workers)
                 tracker.approaching = tracker.density is not None
@@ -189,7 +189,7 @@ class Estimator:
         if summary.live is not None and k not in centre.live:
             rows, request = self.rows(tracker), centre.requests[k]
             centre.live[k] = gather(tracker, rows, request, summary.live, self.factor(tracker))
-            self._visit_some(0 if centre.live[k].complete else len(centre.live[k].indices))
+            self.monitor.visit_regardless(0 if centre.live[k].complete else len(centre.live[k].indices))
         return centre.live.get(k)
 
     def pin_violated(self, centre: Centre, trial: Centre) -> bool:
@@ -231,9 +231,6 @@ class Estimator:
 
     def _some_scores(self, tracker: Tracker, x: Array) -> Array:
         return few_rows(tracker.term, self.rows(tracker)).scores(tracker.term.theta(x))
-
-    def _visit_some(self, rows: int) -> None:
-        self.monitor.visit(int(min(rows, self.monitor.rows_left)))
 
     def _quadratics(self, requests: list[Request], before: Centre) -> dict[int, Summary]:
         """Sums of squares with an exact Hessian need no pass, unless the expansion loses too many digits."""

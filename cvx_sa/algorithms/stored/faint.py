@@ -9,12 +9,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import lapack, solve_triangular
 
+from cvx_sa.algorithms.flats import flats
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.chunk import Chunk, by_score
-from cvx_sa.ipm.scaling import reciprocal, rescale
 from cvx_sa.model import Model, Term
 from cvx_sa.rows.columns import Batch, Column, Derived, Field, read, row_count
 from cvx_sa.rows.stored import Rows, Sums
@@ -39,14 +38,10 @@ def blind_direction(tracker: Tracker) -> tuple[Array, float] | None:
     term, direction, error = tracker.term, np.zeros(tracker.width), NOISE
     for score in {part.scores[0] for part in term.parts}:  # one by one: a move of all may change no loss
         places = places_of(term, score)
-        metric = tracker.metric[np.ix_(places, places)]
-        scale = reciprocal(np.sqrt(np.abs(np.diag(metric))))
-        factor, pivots, rank, _ = lapack.dpstrf(rescale(metric, scale, scale), tol=(3 * FAINT) ** 2)
-        if rank < len(places):
-            free = np.random.default_rng(0).uniform(1, 2, len(places) - rank)
-            bound = solve_triangular(factor[:rank, :rank], factor[:rank, rank:] @ free, check_finite=False)
-            direction[places[pivots - 1]] = scale[pivots - 1] * np.append(-bound, free)
-            error = max(error, NOISE / np.diag(factor)[:rank].min(initial=1))
+        found = flats(tracker.metric[np.ix_(places, places)], (3 * FAINT) ** 2)
+        if len(found.unknowns):
+            direction[places] = found.directions @ np.random.default_rng(0).uniform(1, 2, len(found.unknowns))
+            error = max(error, NOISE / found.least_pivot)
     return (direction, error) if direction.any() else None
 
 
@@ -156,7 +151,7 @@ def _sketch(model: Model, workers: Workers) -> tuple[Array, Array]:
     for term in model.terms:
         rows, scores = cast(Rows, term.rows), sorted({s for part in term.parts for s in part.scores})
         height = 2 * min(sum(part.width for part in term.parts), rows.count) + 200
-        hashed = partial(_hashed, [side_by_side(term, score) for score in scores], term.detached, height)
+        hashed = partial(_hashed, [data_of(term, score) for score in scores], term.detached, height)
         for score, total in zip(scores, rows.reduce(hashed, workers), strict=True):
             total, coefficients = total / np.sqrt(rows.count), term.coefficients[places_of(term, score)]
             blocks.append(total @ coefficients)
@@ -180,7 +175,7 @@ def places_of(term: Term, score: int) -> Array:
     return np.flatnonzero(np.concatenate(owners) == score)
 
 
-def side_by_side(term: Term, score: int, wanted: Array | None = None) -> Column:
+def data_of(term: Term, score: int, wanted: Array | None = None) -> Column:
     """The data that those entries multiply, or only the entries that a mask wants."""
     inputs: list[Column] = [Field(next(iter(cast(Rows, term.rows).arrays)))]
     picks, start = [], 0

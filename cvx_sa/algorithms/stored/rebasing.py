@@ -4,17 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
+import numpy as np
+
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.stored.basis import Basis
 from cvx_sa.algorithms.stored.edges import moved
 from cvx_sa.algorithms.stored.faint import blind_direction, faint_in_constraints, faint_in_data, moves_scores
 from cvx_sa.algorithms.stored.small import projection
 from cvx_sa.algorithms.stored.tracker import Tracker
-from cvx_sa.algorithms.stored.verdicts import ROUNDED
+from cvx_sa.algorithms.stored.verdicts import OUT_OF_BUDGET, ROUNDED
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
-from cvx_sa.model import Model, Term
+from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL
 from cvx_sa.report import Result
 from cvx_sa.rows.stored import Rows
@@ -22,6 +24,7 @@ from cvx_sa.rows.threads import Workers, serial_blas
 
 SMALL_ENTRIES = 50_000  # of a small part that is searched for faint columns
 MOST_TIES = 32  # a table there has fewer rows, so a wider mix is an accident of a large program
+LEAST_PASSES = 2  # for a new start; with fewer left, the search goes on as it is, and proves nothing
 ZERO = 1e-9  # of the objective at the start: the most that rounding x may add to an optimum of zero
 LOST_DIGITS = (
     "Some columns so nearly cancel that their coefficients would need more digits than a float has to reach"
@@ -34,9 +37,6 @@ Solver = Callable[[Model, Result | None, Inspection | None], Result]
 
 class BetterBasis(Exception):
     """Ends a search in the basis that it was given."""
-
-    def __init__(self, basis: Basis):
-        self.basis = basis
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Rebasing:
     model: Model
     monitor: Monitor
     pool: Workers
-    has_surveyed: bool = False
+    has_looked: bool = False
+    examined: int = 0  # rows; they are counted last, so that a budget goes to the steps
+    better: Basis | None = None
     reached: Array | None = None  # by the samples, in the model's own basis
 
     def solve(self, search: Solver, previous: Result | None) -> Result:
@@ -60,10 +62,12 @@ class Rebasing:
             first, settled = self._minding_the_data(search, previous), {Status.LIMIT, Status.OPTIMAL}
         else:
             first, settled = search(self.model, previous, None), {Status.LIMIT}
+        if self.examined:
+            self.monitor.visit_regardless(self.examined)
         return first if first.status in settled else self._minding_the_constraints(search, first)
 
     def _minding_the_data(self, search: Solver, previous: Result | None) -> Result:
-        """All rows are surveyed only if a metric is blind to a move of the scores, or the search fails."""
+        """All rows are examined only if a metric is blind to a move of the scores, or the search fails."""
         kept = None if previous is None else previous.memory
         if isinstance(kept, Rebased) and kept.basis.fits(self.model):
             basis, previous = kept.basis, kept.result
@@ -71,11 +75,16 @@ class Rebasing:
             try:
                 result = search(self.model, previous, self._inspect)
                 is_stuck = result.status == Status.FAILED or result.report.message == ROUNDED
-                if is_stuck and not (self.has_surveyed or self.monitor.stopped):
-                    self._survey()
-                return result
-            except BetterBasis as better:
-                basis = better.basis
+                if is_stuck and not (self.has_looked or self.monitor.stopped):
+                    self._look_for_faint_columns()
+                if self.better is None:
+                    return result
+                if result.status in (Status.OPTIMAL, Status.INACCURATE, Status.LIMIT):
+                    result.report.gap, result.report.message = np.inf, OUT_OF_BUDGET
+                    return replace(result, status=Status.LIMIT, memory=None)
+            except BetterBasis:
+                pass
+            basis = cast(Basis, self.better)
             previous = previous and replace(previous, x=basis.point(previous.x), memory=None)
         rewritten, steps = basis.rewritten(self.model), len(self.monitor.report.history)
         found = search(rewritten, previous, None)
@@ -108,27 +117,25 @@ class Rebasing:
         if self.monitor.stopped:
             raise BudgetEnded
         for tracker in trackers:
-            if not self.has_surveyed and self._is_suspect(tracker):
-                self._survey()
+            if not self.has_looked and self._is_suspect(tracker):
+                self._look_for_faint_columns()
 
     def _is_suspect(self, tracker: Tracker) -> bool:
         if tracker.all_rows * tracker.term.scores <= tracker.width:  # its metric is singular in any case
             return True
         if (blind := blind_direction(tracker)) is None:
             return False
-        self._count_pass(tracker.term)
+        self.examined += tracker.all_rows
         return moves_scores(tracker.term, *blind, self.pool)
 
-    def _survey(self) -> None:
-        self.has_surveyed = True
-        for term in self.model.terms:
-            self._count_pass(term)
+    def _look_for_faint_columns(self) -> None:
+        self.has_looked = True
+        rows = sum(cast(Rows, term.rows).count for term in self.model.terms)
+        self.examined += rows
         if faint := faint_in_data(self.model, self.pool):
-            raise BetterBasis(Basis.of(self.model, faint))
-
-    def _count_pass(self, term: Term) -> None:
-        """No budget of rows can cut it out, since no optimum could be trusted without it."""
-        self.monitor.visit(int(min(cast(Rows, term.rows).count, self.monitor.rows_left)))
+            self.better = Basis.of(self.model, faint)
+            if self.monitor.rows_left >= LEAST_PASSES * rows:
+                raise BetterBasis
 
     def _restored(self, basis: Basis, rewritten: Model, found: Result) -> Result:
         """The way back rounds x, and terms that cancel magnify that. So the result is measured again."""

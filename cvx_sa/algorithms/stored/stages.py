@@ -10,7 +10,7 @@ from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.stored.survey import columns_of, has_rare_rows, survey
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
-from cvx_sa.losses.base import SmoothLoss
+from cvx_sa.losses.base import KinkedLoss, SmoothLoss
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import COUNTS
@@ -99,7 +99,9 @@ def _sizes(terms: Sequence[Term], rows: Rows, monitor: Monitor) -> tuple[int, in
 def _needs_survey(terms: Sequence[Term], rows: Rows, size: int, monitor: Monitor) -> bool:
     """It repays its pass only under losses whose curvature dies away, since only there do steps overshoot."""
     losses = [term.loss for term in terms if isinstance(term.loss, SmoothLoss)]
-    if len(losses) < len(terms) or any(isinstance(loss, Square) or loss.positive_domain for loss in losses):
+    if len(losses) < len(terms):
+        return False
+    if any(isinstance(loss, Square | KinkedLoss) or loss.positive_domain for loss in losses):
         return False
     if COUNTS.key in rows.arrays or not rows.is_at_hand:
         return False
