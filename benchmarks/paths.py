@@ -121,7 +121,7 @@ def main(arguments=None):
         speedup = ("" if peer.verdict == "reached" else "> ") + times(peer.seconds / seconds)
         print_row(
             *(name, f"{instance.rows:,} × {instance.features}", duration(seconds)),
-            *(f"{seconds / cold_seconds:.0%}", f"{peer.peer}: {peer}", speedup, f"{error(path):.0e}"),
+            *(f"{seconds / cold_seconds:.1%}", f"{peer.peer}: {peer}", speedup, f"{error(path):.0e}"),
         )
 
 
