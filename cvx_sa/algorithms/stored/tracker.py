@@ -37,7 +37,7 @@ class Tracker:
     curved_rows: int = 0
     well_conditioned: bool | None = None  # whether single precision holds the metric, once that is known
     even: bool = False  # whether a sample found all rows alike, so that no sketch is needed
-    has_rare_rows: bool | None = None  # whether a glimpse found some; only least squares takes one
+    has_rare_rows: bool = False  # whether a glimpse found some; only least squares takes one
     unevenness: float = 0.0  # the most that a sketch has found in this stage, since one alone can miss it
     gram: Array | None = None  # the metric of the damping
     column_sizes: Array | float = 0.0  # of the data, for each entry of θ
@@ -112,8 +112,7 @@ class Tracker:
             self.term = self.original
         loss = self.term.loss
         self.approaching = isinstance(loss, Hinge) and not first and count > 1.5 * self.live_rows
-        self.density, self.steepness = None, 1.0
-        self.even = self.even if final else self.has_rare_rows is False
+        self.density, self.steepness, self.even = None, 1.0, self.even and final
         self.unevenness *= final
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
@@ -145,9 +144,8 @@ class Tracker:
         if summary.hessian is not None:
             self.metric, self.curved_rows = summary.hessian, summary.curved_rows
             self.metric_rows = min(request.curvature_rows, count)
-            # Single precision is exact enough for a sample, once it is known if its rows are alike.
-            is_known = self.even or request.sketch is not None
-            is_precise = not request.single or (count < self.all_rows and is_known)
+            # Single precision is exact enough for a sample, once a sketch has told if its rows are alike.
+            is_precise = not request.single or (count < self.all_rows and request.sketch is not None)
             self.exact_metric = request.curvature_rows == np.inf and is_precise
             self.well_conditioned = is_well_conditioned(self.metric)
         self.unevenness = max(self.unevenness, summary.unevenness)
