@@ -14,6 +14,7 @@ from cvx_sa.model import Term
 from cvx_sa.rows.columns import COUNTS, Batch, read, row_count
 
 BLOCK_ENTRIES = 2**17
+NEAR_ENTRIES = 80_000  # they fit in a cache of 1 MB, with room to spare
 GRAM_ENTRIES = 2**19
 SPARSE_SHARE = 0.08  # with more nonzeros than this, dense products are faster
 
@@ -96,7 +97,7 @@ class Chunk:
         z = np.broadcast_to(self.offset, self.count) + (scaled[:k].sum() + scaled[own.stop :].sum())
         total, moves = np.zeros(width), scaled[own].any()
         hessian: Any = 0.0
-        size = max(BLOCK_ENTRIES // width, 4 * width if precision else 1)
+        size = max(BLOCK_ENTRIES // width, 4 * width) if precision else max(NEAR_ENTRIES // width, 1)
         for rows in (slice(start, start + size) for start in range(0, self.count, size)):
             if precision:
                 hessian += self._plain_gram(1.0, precision, rows)

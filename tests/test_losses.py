@@ -109,6 +109,7 @@ def test_live_rows_stand_in_for_all_rows_without_bias(steepness):
 @pytest.mark.parametrize("place", [0, 1, 2])
 def test_a_fold_of_squares_in_blocks_agrees_with_dense_algebra(place, monkeypatch):
     monkeypatch.setattr(chunk, "BLOCK_ENTRIES", 64)
+    monkeypatch.setattr(chunk, "NEAR_ENTRIES", 64)
     rng = np.random.default_rng(0)
     X, offset, theta = rng.normal(size=(100, 3)), rng.normal(size=100), rng.normal(size=5)
     parts, columns = [Part(None, 1, 2.0), Part(None, 1, -1.0)], [np.full(100, 2.0), np.full(100, -1.0)]
