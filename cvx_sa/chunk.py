@@ -97,7 +97,7 @@ class Chunk:
         z = np.broadcast_to(self.offset, self.count) + (scaled[:k].sum() + scaled[own.stop :].sum())
         total, moves = np.zeros(width), scaled[own].any()
         hessian: Any = 0.0
-        size = max(BLOCK_ENTRIES // width, 4 * width) if precision else max(NEAR_ENTRIES // width, 1)
+        size = _gram_rows(width) if precision else max(NEAR_ENTRIES // width, 1)
         for rows in (slice(start, start + size) for start in range(0, self.count, size)):
             if precision:
                 hessian += self._plain_gram(1.0, precision, rows)
@@ -126,7 +126,7 @@ class Chunk:
     ) -> Array:
         """Σ_i weight_i·J_iᵀ curvature_i J_i, where J_i is the Jacobian of row i's scores in θ."""
         width, several = len(self.term.shift), isinstance(curvature, Curvature)
-        size = max(GRAM_ENTRIES // width, 1000) if several else max(BLOCK_ENTRIES // width, 4 * width)
+        size = max(GRAM_ENTRIES // width, 1000) if several else _gram_rows(width)
         if self.count > 1.5 * size:  # the Jacobian is a copy, and with several scores many times the data
             weight = np.broadcast_to(weight, self.count)
             blocks = (slice(start, start + size) for start in range(0, self.count, size))
@@ -203,6 +203,11 @@ class Chunk:
             np.multiply(dense(data), factor[:, None], out=matrix[:, start : start + data.shape[1]])
             start += data.shape[1]
         return matrix, columns
+
+
+def _gram_rows(width: int) -> int:
+    """In a block: few enough to stay in cache, and enough to outweigh adding up the blocks' matrices."""
+    return max(BLOCK_ENTRIES // width, 4 * width)
 
 
 def _rows(data: Matrix, rows: Array | slice) -> Matrix:

@@ -161,6 +161,16 @@ def test_a_feasibility_problem():
     assert problem.status == cp.OPTIMAL and error.value <= 2 + 1e-8
 
 
+def test_a_minute_of_unix_times():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(size=1000), 1.7e9 + rng.uniform(0, 60, 1000)])
+    y, centred = X[:, 0] + (X[:, 1] - 1.7e9) / 60 + rng.normal(size=1000), X - X.mean(axis=0)
+    least = np.linalg.lstsq(centred, y - y.mean())[1][0]
+    for data in X, centred:
+        problem = cp.Problem(cp.Minimize(cp.sum_squares(data @ cp.Variable(2) + cp.Variable() - y)))
+        assert (problem.solve(SA_IPM), problem.status) == (pytest.approx(least, rel=1e-8), cp.OPTIMAL)
+
+
 @pytest.mark.parametrize("seed", [*range(12), 33, 1412, 7128])
 def test_models_with_realistic_structure(seed):
     verdict = judge_realistic(seed, most_rows=2500)

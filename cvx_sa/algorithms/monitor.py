@@ -41,6 +41,10 @@ class Monitor:
         limit = self.options.time_limit
         return self._called_off or (limit is not None and self.seconds >= limit)
 
+    def can_spare_a_pass(self, rows: int) -> bool:
+        """Whether the budgets leave room for work on these rows that only prepares the steps."""
+        return self.rows_left >= 4 * rows
+
     def visit(self, rows: int) -> None:
         self.report.samples += rows
         self.report.passes = self.report.samples / self._stored_rows if self._stored_rows else 1.0

@@ -96,9 +96,8 @@ class Pivoting:
                 return side * edges[:, j], -excess[j]
             free = np.append(free, j)
         Z = edges[:, free]
-        amounts = lapack.dposv(Z.T @ (self.curvature + self.stiffness * self.metric) @ Z, multipliers[free])[
-            1
-        ]
+        curvature = Z.T @ (self.curvature + self.stiffness * self.metric) @ Z
+        amounts = lapack.dposv(curvature, multipliers[free])[1]
         return Z @ amounts, -multipliers[free] @ amounts
 
     def _move(self, direction: Array, slope: float) -> bool:

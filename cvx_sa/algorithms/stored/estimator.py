@@ -179,7 +179,7 @@ class Estimator:
                     summary.magnitude,
                     hessian,
                     live,
-                    not tracker.well_conditioned,
+                    may_be_flat=not tracker.well_conditioned,
                 )
             )
         return found

@@ -30,7 +30,7 @@ class Repeats:
         found: dict[Rows, Distinct | None] = {}
         for rows, positions in tables(model.terms).items():
             least = min(_repeats_that_pay(model.terms[k].loss) for k in positions)
-            has_time = monitor.rows_left >= 4 * rows.count and not monitor.stopped
+            has_time = monitor.can_spare_a_pass(rows.count) and not monitor.stopped
             if known is not None and rows in known.found:
                 found[rows] = known.found[rows]
             elif least < 1 and has_time and glimpsed_repeats(rows) > least:

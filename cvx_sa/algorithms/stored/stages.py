@@ -107,7 +107,7 @@ def _needs_survey(terms: Sequence[Term], rows: Rows, size: int, monitor: Monitor
         return False
     if any(loss.explosive for loss in losses):  # the most extreme rows count, however large the sample
         size = min(size, 2 * PILOT_ROWS)
-    return monitor.rows_left >= 4 * rows.count and has_rare_rows(few_rows(columns_of(terms), rows), size)
+    return monitor.can_spare_a_pass(rows.count) and has_rare_rows(few_rows(columns_of(terms), rows), size)
 
 
 def _sample(rows: Rows, size: int, rng: np.random.Generator, monitor: Monitor) -> Rows:

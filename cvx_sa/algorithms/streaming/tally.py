@@ -134,10 +134,7 @@ def _squares(values: Array) -> Array:
 
 
 def _trace(curvature: Array | Curvature) -> Array:
-    if not isinstance(curvature, Curvature):
-        return curvature
-    diagonal, vector, sign = curvature
-    return np.abs(sign * vector**2 + (0.0 if diagonal is None else diagonal)).sum(axis=0)
+    return curvature.own().sum(axis=0) if isinstance(curvature, Curvature) else curvature
 
 
 def _relative(sizes: Any) -> Array:
