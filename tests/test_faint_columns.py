@@ -199,3 +199,17 @@ def test_a_budget_that_ends_at_the_change_of_basis_keeps_the_progress(model):
     y += 3 * raw[:, 0]
     values = [posed(model, raw, y).solve(solver=SA_IPM, max_passes=passes) for passes in (2, 3, 4, None)]
     assert max(values) < 1.02 * values[-1]
+
+
+def test_a_faint_column_in_rows_that_gain_weight_in_a_warm_solve():
+    rng, share = np.random.default_rng(0), cp.Parameter(nonneg=True)
+    later, plain, times = 1.0 * (np.arange(400) >= 100), rng.normal(size=400), EPOCH + rng.random(400) / 20
+    y = plain + 60 * (times - EPOCH) + rng.normal(size=400)
+
+    def fit(column):
+        squares = cp.square(np.c_[plain, column * later, later] @ cp.Variable(3) - y)
+        return cp.Problem(cp.Minimize((1 - later) @ squares + share * cp.sum(squares)))
+
+    ours, theirs = fit(times), fit(20 * (times - EPOCH))
+    for share.value in 0.0, 1.0:
+        assert ours.solve(solver=SA_IPM) == pytest.approx(exact(theirs), rel=1e-6)

@@ -79,7 +79,7 @@ class Search:
         self.guide: Guide | None = None  # for the next solve
 
     def run(self, previous: Result | None, inspect: Inspection | None = None) -> Result:
-        """In a cold solve, `inspect` sees the first metrics of all rows, and the point reached."""
+        """`inspect` sees the first metrics of all rows and the point reached, unless an earlier solve did."""
         small, guess, memory = self.model.small, self.model.start, None
         if previous is not None and previous.status in (Status.OPTIMAL, Status.LIMIT):
             guess, memory = previous.x, previous.memory
@@ -91,11 +91,13 @@ class Search:
         try:
             if isinstance(memory, Memory) and memory.fits(self.model):
                 self.guide, verdicts.cold_scale = memory.guide, memory.scale
-                centre, warm = memory.resume(self.estimator, self.x, self.tol or 1e-12), memory.step
+                factors, warm = memory.factors(self.model), memory.step
+                centre = memory.resume(self.estimator, factors, self.x, self.tol or 1e-12)
+                has_new_metrics = not all(factors)
             else:
-                centre, warm = self._through_samples(), None
-                if inspect:
-                    inspect(self.estimator.trackers, self.x)
+                centre, warm, has_new_metrics = self._through_samples(), None, True
+            if inspect and has_new_metrics:
+                inspect(self.estimator.trackers, self.x)
             result = self._finish(verdicts, centre, warm) or self._at_a_dead_end(verdicts)
         except BudgetEnded:
             result = self._out_of_budget(verdicts)

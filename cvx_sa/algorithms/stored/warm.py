@@ -28,10 +28,13 @@ class Memory:
             for old, new in zip(self.trackers, model.terms, strict=True)
         )
 
-    def resume(self, estimator: Estimator, x: Array, tol: float) -> Centre:
+    def factors(self, model: Model) -> list[float]:
+        """By which each term has grown since; 0 where it has changed in any other way."""
+        return [new.multiple_of(old.original) for old, new in zip(self.trackers, model.terms, strict=True)]
+
+    def resume(self, estimator: Estimator, factors: list[float], x: Array, tol: float) -> Centre:
         """Goes straight to all rows. If the terms have changed only by factors, the last fold still holds."""
         model, last = estimator.model, self.centre
-        factors = [new.multiple_of(old.original) for old, new in zip(self.trackers, model.terms, strict=True)]
         trackers = estimator.trackers = list(map(Tracker.carried_over, self.trackers, model.terms, factors))
         has_hessians = all(tracker.exact_metric for tracker in trackers if tracker.quadratic)
         if not (all(factors) and has_hessians and np.array_equal(x, last.x)):
