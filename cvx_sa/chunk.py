@@ -14,7 +14,7 @@ from cvx_sa.model import Term
 from cvx_sa.rows.columns import COUNTS, Batch, read, row_count
 
 BLOCK_ENTRIES = 2**17
-NEAR_ENTRIES = 80_000  # they fit in a cache of 1 MB, with room to spare
+NEAR_ENTRIES = 100_000  # they fit in a cache of 1 MB
 GRAM_ENTRIES = 2**19
 SPARSE_SHARE = 0.08  # with more nonzeros than this, dense products are faster
 
@@ -95,15 +95,16 @@ class Chunk:
         (k, data), scales = matrices[0], np.repeat(self._scales, [part.width for part in self.term.parts])
         own, scaled, width = slice(k, k + data.shape[1]), scales * theta, data.shape[1]
         z = np.broadcast_to(self.offset, self.count) + (scaled[:k].sum() + scaled[own.stop :].sum())
-        total, moves = np.zeros(width), scaled[own].any()
+        total, coefficients, moves = np.zeros(width), scaled[own], scaled[own].any()
         hessian: Any = 0.0
         size = _gram_rows(width) if precision else max(NEAR_ENTRIES // width, 1)
-        for rows in (slice(start, start + size) for start in range(0, self.count, size)):
+        for start in range(0, self.count, size):  # kept bare, since the other threads wait while Python runs
+            near, scores = data[start : start + size], z[start : start + size]
             if precision:
-                hessian += self._plain_gram(1.0, precision, rows)
+                hessian += self._plain_gram(1.0, precision, slice(start, start + size))
             if moves:
-                z[rows] += np.dot(data[rows], scaled[own])
-            total += np.dot(z[rows], data[rows])
+                scores += near.dot(coefficients)
+            total += scores.dot(near)
         adjoint = np.full(len(theta), z.sum() if len(self._data) > 1 else 0.0)
         adjoint[own] = total
         return z, scales * adjoint, hessian
