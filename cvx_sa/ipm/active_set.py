@@ -38,7 +38,8 @@ class ActiveSet:
     def __init__(self, program: Program, tol: float) -> None:
         self.program, self.tol = program, max(MARGIN * tol, 1e-14)
         self.P, self.G = dense(program.P), dense(program.G)
-        self.G_sizes, self.slopes = np.abs(self.G), np.abs(program.q) + program.l1
+        self.P_sizes, self.G_sizes = np.abs(self.P), np.abs(self.G)
+        self.slopes = np.abs(program.q) + program.l1
         self.equality = np.arange(len(program.h)) < program.cones.zero
         # Units: curvature sets them where there is some, and the rows of G elsewhere.
         root = np.sqrt(np.maximum(self.P.diagonal(), 0.0))
@@ -79,7 +80,7 @@ class ActiveSet:
             dual_room = self.slopes + np.abs(Px) + np.abs(z) @ self.G_sizes
             dual_room = self.tol * (dual_room + 1e-3 * (dual_room * columns).max(initial=0) / columns)
             # Where columns are nearly collinear, Px is far smaller than its terms and their rounding.
-            noise = ROUNDING * (np.abs(self.P) @ np.abs(x))
+            noise = ROUNDING * (self.P_sizes @ np.abs(x))
             dual_room += np.minimum(noise, 1e4 * dual_room)
             row_sizes = np.abs(p.h) + self.G_sizes @ p.magnitudes(x, columns)
             if not np.isfinite(dual_room).all():
