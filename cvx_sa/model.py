@@ -93,26 +93,32 @@ class Term:
 
     def pull_back(self, gradients: Matrix) -> Matrix:
         """From gradients in θ, along the first axis, to gradients in x[columns]."""
-        return gradients if self._transposed is None else self._transposed @ gradients
+        if self._factor is None:
+            return self._transposed @ gradients
+        return gradients if self._factor == 1 else self._factor * gradients
 
     def pull_back_hessian(self, hessian: Array) -> Array:
         """Where an unknown's parts cancel, as a fixed return and its mean do, what is left is noise."""
-        if self._transposed is None:
-            return hessian
+        if self._factor is not None:
+            return hessian if abs(self._factor) == 1 else self._factor**2 * hessian
         pulled = self.pull_back(self.pull_back(hessian).T)
         parts = abs(self._transposed) @ np.sqrt(np.abs(np.diag(hessian)))
         is_real = np.diag(pulled) > 1e-14 * parts**2
         return pulled if is_real.all() else pulled * is_real * is_real[:, None]
 
     @cached_property
-    def _transposed(self) -> sp.csc_array | None:
-        """None in the usual case, where θ is just those unknowns."""
+    def _factor(self) -> float | None:
+        """In the usual case, θ is just those unknowns times one number."""
         matrix, count = self.coefficients, len(self.shift)
-        one_each = np.array_equal(matrix.indptr, np.arange(count + 1)) and np.all(matrix.data == 1)
-        if one_each and np.array_equal(matrix.indices, self.columns):
-            return None
+        one_each = np.array_equal(matrix.indptr, np.arange(count + 1))
+        is_plain = one_each and np.array_equal(matrix.indices, self.columns)
+        return matrix.data[0] if is_plain and len(np.unique(matrix.data)) == 1 else None
+
+    @cached_property
+    def _transposed(self) -> sp.csc_array:
+        matrix = self.coefficients
         places = np.searchsorted(self.columns, matrix.indices)
-        return sp.csc_array((matrix.data, places, matrix.indptr), (len(self.columns), count))
+        return sp.csc_array((matrix.data, places, matrix.indptr), (len(self.columns), len(self.shift)))
 
     @cached_property
     def detached(self) -> "Term":

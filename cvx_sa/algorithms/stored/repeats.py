@@ -33,9 +33,11 @@ class Repeats:
             has_time = monitor.can_spare_a_pass(rows.count) and not monitor.stopped
             if known is not None and rows in known.found:
                 found[rows] = known.found[rows]
-            elif least < 1 and has_time and glimpsed_repeats(rows) > least:
-                monitor.visit(2 * rows.count)
-                found[rows] = distinct_rows(rows, workers)
+            elif least < 1 and has_time:
+                found[rows] = None
+                if glimpsed_repeats(rows) > least:
+                    monitor.visit(2 * rows.count)
+                    found[rows] = distinct_rows(rows, workers)
         return Repeats(found)
 
     def merged(self, model: Model) -> Model:
