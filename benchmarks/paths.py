@@ -6,6 +6,7 @@ cold solves is five times that of those ten.
 
 import argparse
 import copy
+import gc
 from functools import partial
 
 import celer
@@ -18,7 +19,17 @@ from sklearn.linear_model import lasso_path
 from benchmarks import race
 from benchmarks.families import make
 from benchmarks.peers import MANY, by_column
-from benchmarks.timing import QUICK, REPEATS, duration, print_header, print_row, solve_cold, timed, times
+from benchmarks.timing import (
+    QUICK,
+    REPEATS,
+    duration,
+    print_header,
+    print_row,
+    settle,
+    solve_cold,
+    timed,
+    times,
+)
 from cvx_sa import SA_IPM
 
 POINTS = 50
@@ -81,6 +92,8 @@ def our_path(instance):
         problem.solve(solver=SA_IPM, warm_start=True)
         return w.value
 
+    gc.collect()  # as before a cold solve
+    settle()
     return timed(lambda: np.array([solve(value) for value in penalties(instance)]))
 
 
