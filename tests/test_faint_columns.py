@@ -1,5 +1,7 @@
 """Columns that a mix of the others nearly matches give the same optimum as the centred data."""
 
+from fractions import Fraction
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -166,6 +168,40 @@ def test_a_signal_in_a_columns_twelfth_digit(model):
             assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-5)
         assert problem.status == cp.OPTIMAL_INACCURATE
         assert problem.solver_stats.extra_stats.gap >= 0.9 * (problem.value - expected)
+
+
+def powers_of_years(degree):
+    rng = np.random.default_rng(0)
+    years, powers = rng.integers(1990, 2021, (300, 1)), np.arange(degree + 1.0)
+    return years**powers, ((years - 2005) / 16) ** powers, np.sin(years[:, 0] / 3) + rng.normal(size=300)
+
+
+@pytest.mark.parametrize("model", ["squares", "logistic", "absolute"])
+@pytest.mark.parametrize("degree", [6, 9])
+def test_a_power_that_is_lost_in_rounding_is_not_called_optimal(degree, model):
+    raw, _, y = powers_of_years(degree)
+    problem = cp.Problem(cp.Minimize(MODELS[model](raw @ cp.Variable(degree + 1), y)[0]))
+    with pytest.warns(UserWarning, match="more digits"):
+        problem.solve(solver=SA_IPM)
+    assert (problem.status, problem.solver_stats.extra_stats.gap) == (cp.OPTIMAL_INACCURATE, np.inf)
+
+
+def test_a_ridge_leaves_no_use_for_a_lost_power():
+    (raw, _, y), w = powers_of_years(6), cp.Variable(7)
+    rows = np.vectorize(Fraction)(np.c_[raw, y])
+    gram = rows.T @ rows + np.diag([0, 1, 1, 1, 1, 1, 1, 0])
+    for j in range(7):
+        gram[j + 1 :] -= np.outer(gram[j + 1 :, j] / gram[j, j], gram[j])
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(raw @ w - y) + cp.sum_squares(w[1:])))
+    assert problem.solve(solver=SA_IPM) == pytest.approx(float(gram[-1, -1]), rel=1e-8)
+    assert problem.status == cp.OPTIMAL
+
+
+def test_a_repeated_power_is_not_lost():
+    raw, clean, y = powers_of_years(4)
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(np.c_[raw, raw[:, 4] / 3] @ cp.Variable(6) - y)))
+    assert problem.solve(solver=SA_IPM) == pytest.approx(np.linalg.lstsq(clean, y)[1][0], rel=1e-8)
+    assert problem.status == cp.OPTIMAL
 
 
 def test_a_column_that_is_a_rounded_sum_of_others_is_not_fitted():

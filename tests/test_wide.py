@@ -331,28 +331,61 @@ def test_a_negative_power_stays_on_its_side_of_the_pole(always_wide, power):
     np.testing.assert_allclose(z.value, (costs / -power) ** (1 / (power - 1)), rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["lasso", "bounded Huber", "L1 median"])
-def test_raw_times_beside_an_intercept_hide_no_gain(always_wide, monkeypatch, name):
+@pytest.mark.parametrize("layout", [np.asarray, sp.csc_array])
+@pytest.mark.parametrize("name", ["lasso", "bounded Huber", "ridge logistic", "L1 median"])
+def test_raw_times_beside_an_intercept(always_wide, name, layout):
     X, y = sample(120, 10)
-    X[:, 3] = np.round(3 * y)
+    X[:, 3] = np.round(3 * y) + np.arange(120) % 7
     optimum = exact(build(name, X, y)[0])
     X[:, 3] += 1.7e9
-    problem, _ = build(name, X, y)
+    problem, _ = build(name, layout(X), y)
+    for _ in "cold", "warm":
+        assert problem.solve(solver=SA_IPM) == pytest.approx(optimum, rel=2e-8)
+        assert problem.status == cp.OPTIMAL
+
+
+def test_raw_times_beside_many_dummies_hide_no_gain(always_wide):
+    """No one column is parallel to them, so they keep their basis."""
+    times, groups = np.arange(400.0) % 11, np.eye(80)[np.arange(400) % 80]
+    y = times + np.random.default_rng(0).normal(size=400)
+    optimum = np.linalg.lstsq(np.c_[times, groups], y)[1][0]
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(np.c_[times + 1.7e9, groups] @ cp.Variable(81) - y)))
     with pytest.warns(UserWarning, match="budget"):
         assert problem.solve(solver=SA_IPM, max_passes=40) - optimum <= problem.solver_stats.extra_stats.gap
     with pytest.raises(cp.SolverError, match="mean is about .* times its spread"):
         problem.solve(solver=SA_IPM)
 
 
-def test_a_slight_penalty_on_columns_that_nearly_cancel_hides_no_gain(always_wide):
+@pytest.mark.parametrize("features", [40, 100])
+@pytest.mark.parametrize("share", [2.0**-27, 2.0**-38, 0])
+def test_columns_that_agree_to_many_digits_count_as_two(always_wide, share, features):
+    X, y = sample(features=features)
+    X, extra = np.round(256 * X) / 256, np.random.default_rng(1).integers(-3, 4, 300)
+    y, twins = y + 0.1 * extra, np.c_[X, X[:, 0] + share * extra]
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(twins @ cp.Variable(features + 1) - y)))
+    optimum = np.linalg.lstsq(np.c_[X, extra] if share else X, y)[1][0]
+    assert problem.solve(solver=SA_IPM) == pytest.approx(optimum, rel=1e-8)
+    assert problem.status == cp.OPTIMAL
+
+
+def test_a_path_whose_penalty_lets_go_of_columns_that_nearly_cancel(always_wide):
+    X, y = sample()
+    X, extra = np.round(256 * X) / 256, np.random.default_rng(1).integers(-3, 4, 300)
+    y, twins = y + 0.1 * extra, np.c_[X, X[:, 0] + 2.0**-38 * extra]
+    w, weight = cp.Variable(41), cp.Parameter(nonneg=True)
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(twins @ w - y) + weight * cp.sum_squares(w)))
+    for weight.value in 1.0, 0.0:
+        problem.solve(solver=SA_IPM)
+    assert problem.value == pytest.approx(np.linalg.lstsq(np.c_[X, extra], y)[1][0], rel=1e-8)
+
+
+def test_a_slight_penalty_on_columns_that_nearly_cancel(always_wide):
     X, y = sample()
     extra = np.random.default_rng(1).normal(size=300)
     y, twins, w = y + 0.1 * extra, np.column_stack([X, X[:, 0] + 1e-8 * extra]), cp.Variable(41)
     problem = cp.Problem(cp.Minimize(cp.sum_squares(twins @ w - y) + 1e-16 * cp.sum_squares(w)))
     stacked, padded = np.vstack([twins, 1e-8 * np.eye(41)]), np.r_[y, np.zeros(41)]
-    with pytest.warns(UserWarning, match="stopped making progress"):
-        value = problem.solve(solver=SA_IPM)
-    assert value - np.linalg.lstsq(stacked, padded)[1][0] <= problem.solver_stats.extra_stats.gap
+    assert problem.solve(solver=SA_IPM) == pytest.approx(np.linalg.lstsq(stacked, padded)[1][0], rel=1e-8)
 
 
 @pytest.mark.parametrize("seed", range(3))

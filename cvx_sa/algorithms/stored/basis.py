@@ -70,14 +70,17 @@ class Basis:
     faint: Array
     directions: Array  # their columns of S
     is_redundant: Array
+    is_lost: Array
     tied: Array
     remnants: tuple[Remnants, ...]
 
     @staticmethod
     def of(model: Model, found: list[Faint]) -> "Basis":
-        faint, directions, is_redundant = (np.transpose(each) for each in zip(*found, strict=True))
+        faint, directions, is_redundant, is_lost = (np.transpose(each) for each in zip(*found, strict=True))
         remnants = tuple(Remnants.of(term, faint, directions * ~is_redundant) for term in model.terms)
-        return Basis(faint, directions, is_redundant, _to_be_tied(model, faint, directions), remnants)
+        return Basis(
+            faint, directions, is_redundant, is_lost, _to_be_tied(model, faint, directions), remnants
+        )
 
     def fits(self, model: Model) -> bool:
         if (model.small.size, len(model.terms)) != (len(self.directions), len(self.remnants)):
@@ -109,6 +112,16 @@ class Basis:
         if result.status == Status.UNBOUNDED:
             return x
         return np.clip(np.where(small.holds(own), own, x), small.lower, small.upper)
+
+    def may_hide_gain(self, small: Program, x: Array, size: float) -> bool:
+        """Whether x could move by its own size along a lost column, at a penalty below `size`."""
+        for direction in self.directions.T[self.is_lost]:
+            move = direction * np.abs(x[direction != 0] / direction[direction != 0]).max()
+            for far in (x + move, x - move):
+                is_inside = (small.lower <= far).all() and (far <= small.upper).all()
+                if is_inside and small.objective(far) - small.objective(x) <= size:
+                    return True
+        return False
 
     def with_original_duals(self, result: Result) -> Result:
         size, duals = len(self._places), result.duals

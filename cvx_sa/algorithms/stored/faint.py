@@ -21,6 +21,7 @@ from cvx_sa.rows.threads import Workers
 
 FAINT = 1e-4  # what is left of a faint column, as a share of the terms that cancel
 NOISE = 1e-14  # and of a redundant one
+FADED = 1e-9  # and of the last in a run of ever fainter ones, if the next may be lost in the noise
 LARGEST = 64  # penalised columns that are examined, where the rows are too few for all
 HASHES = 3  # rows of a sketch that each row of the data is added to
 
@@ -29,6 +30,7 @@ class Faint(NamedTuple):
     unknown: int
     direction: Array  # in x, and 1 in that unknown; the data times it is the column's remnant
     is_redundant: bool  # it is a mix of remnants, whose rounding would pass for information
+    is_lost: bool = False  # or it only seems so, like the sixth power of a year
 
 
 def blind_direction(tracker: Tracker) -> tuple[Array, float] | None:
@@ -54,15 +56,19 @@ def moves_scores(term: Term, direction: Array, error: float, workers: Workers) -
 
 
 def _squared_moves(term: Term, directions: Array, batch: Batch, start: int) -> Array:
-    chunk = Chunk(term, batch)
-    moves = chunk.moves(directions) * (chunk.weight != 0)
+    moves = Chunk(term, batch).moves(directions) * _counts(term, batch)
     return np.array([np.vdot(move, move) for move in moves])
 
 
-def faint_in_data(model: Model, workers: Workers) -> list[Faint]:
-    """In the rows of the terms. It takes a pass for each."""
+def _counts(term: Term, batch: Batch) -> Array:
+    """Whether each row has a weight or a tilt."""
+    return (read(term.weight, batch) != 0) | np.atleast_2d(by_score(read(term.tilt, batch))).any(axis=0)
+
+
+def faint_in_data(model: Model, among: Array, workers: Workers) -> list[Faint]:
+    """Among some unknowns, in the rows of the terms. It takes a pass for each."""
     rows = max(cast(Rows, term.rows).count for term in model.terms)
-    return _faint_columns(model, *_sketch(model, workers), rows)
+    return _faint_columns(model, among, *_sketch(model, among, workers), rows)
 
 
 def faint_in_constraints(model: Model) -> list[Faint]:
@@ -71,7 +77,7 @@ def faint_in_constraints(model: Model) -> list[Faint]:
     These rows have no common unit, so a remnant counts only where it is faint beside its own row's terms.
     """
     G = dense(model.small.G)
-    found = _faint_columns(model, G, np.linalg.norm(G, axis=0), len(G))
+    found = _faint_columns(model, np.arange(model.small.size), G, np.linalg.norm(G, axis=0), len(G))
     for direction in (each.direction for each in found if not each.is_redundant):
         remnant, terms = np.abs(G @ direction), np.abs(G) @ np.abs(direction)
         if np.linalg.norm(remnant[remnant < 10 * FAINT * terms]) > np.linalg.norm(remnant) / 3:
@@ -87,20 +93,25 @@ def is_nonlinear(model: Model) -> Array:
     return found
 
 
-def _faint_columns(model: Model, matrix: Array, terms: Array, rows: int) -> list[Faint]:
+def _faint_columns(model: Model, among: Array, matrix: Array, terms: Array, rows: int) -> list[Faint]:
     """A column is matched by those before it, and their unknowns change. So free ones go first.
 
     With few rows, any column is a mix of enough others. So large ones go next: a penalty holds them least.
     """
-    is_held = is_nonlinear(model)
-    order = np.lexsort((-terms, abs(model.small.G).sum(axis=0) > 0, is_held))
+    is_held = is_nonlinear(model)[among]
+    order = np.lexsort((-terms, abs(model.small.G).sum(axis=0)[among] > 0, is_held))
     order = order[terms[order] > 0]
     if rows <= len(order):
         order = order[: np.count_nonzero(~is_held) + LARGEST]
     left = np.abs(np.diag(np.linalg.qr(matrix[:, order] / terms[order], "r")))
     if not ((left > NOISE) & (left < 10 * FAINT)).any():
         return []
-    return _eliminate(matrix, terms, order[: np.flatnonzero(left < 10 * FAINT)[-1] + 1], rows)
+    return [
+        Faint(among[j], np.bincount(among, direction, model.small.size), *kind)
+        for j, direction, *kind in _eliminate(
+            matrix, terms, order[: np.flatnonzero(left < 10 * FAINT)[-1] + 1], rows
+        )
+    ]
 
 
 def _eliminate(matrix: Array, terms: Array, order: Array, rows: int) -> list[Faint]:
@@ -125,7 +136,7 @@ def _eliminate(matrix: Array, terms: Array, order: Array, rows: int) -> list[Fai
                 mix[j] = 1
             Q[rank], W[rank], rank = rest / left, mix / left, rank + 1
         elif rank < rows and any(needed[each.unknown] for each in found):
-            doubt = sum(noise / lengths[k] * np.abs(direction) for k, direction, _ in found if needed[k])
+            doubt = sum(noise / lengths[k] * np.abs(direction) for k, direction, *_ in found if needed[k])
             found.append(_redundant(j, np.abs(_in_x(needed, found)) > doubt, matrix, terms))
     return found
 
@@ -133,9 +144,10 @@ def _eliminate(matrix: Array, terms: Array, order: Array, rows: int) -> list[Fai
 def _redundant(j: int, takes_part: Array, matrix: Array, terms: Array) -> Faint:
     """Fitted again on just the columns that take part: a penalty would lean on any trace of the others."""
     others, direction = np.setdiff1d(np.flatnonzero(takes_part), j), np.eye(1, len(terms), j)[0]
-    shares = np.linalg.lstsq(matrix[:, others] / terms[others], matrix[:, j], rcond=0)[0]
+    shares, _, _, spectrum = np.linalg.lstsq(matrix[:, others] / terms[others], matrix[:, j], rcond=0)
     direction[others] = -shares / terms[others]
-    return Faint(j, direction, is_redundant=True)
+    is_lost = len(others) > 2 and spectrum[-1] < FADED and spectrum[-2] < 10 * FAINT
+    return Faint(j, direction, is_redundant=True, is_lost=is_lost)
 
 
 def _in_x(mix: Array, found: list[Faint]) -> Array:
@@ -145,25 +157,26 @@ def _in_x(mix: Array, found: list[Faint]) -> Array:
     return own + sum(mix[each.unknown] * each.direction for each in found)
 
 
-def _sketch(model: Model, workers: Workers) -> tuple[Array, Array]:
+def _sketch(model: Model, among: Array, workers: Workers) -> tuple[Array, Array]:
     """A short matrix whose columns mix as the unknowns' do in all rows, and the size of each one's terms."""
-    blocks, squares = [], np.zeros(model.small.size)
+    blocks, squares = [], np.zeros(len(among))
     for term in model.terms:
         rows, scores = cast(Rows, term.rows), sorted({s for part in term.parts for s in part.scores})
-        height = 2 * min(sum(part.width for part in term.parts), rows.count) + 200
-        hashed = partial(_hashed, [data_of(term, score) for score in scores], term.detached, height)
-        for score, total in zip(scores, rows.reduce(hashed, workers), strict=True):
-            total, coefficients = total / np.sqrt(rows.count), term.coefficients[places_of(term, score)]
-            blocks.append(total @ coefficients)
-            squares += (np.linalg.norm(total, axis=0) @ abs(coefficients)) ** 2
+        maps = [term.coefficients[places_of(term, score)][:, among] for score in scores]
+        masks = [np.diff(coefficients.indptr) > 0 for coefficients in maps]
+        height = 2 * min(max(int(mask.sum()) for mask in masks), rows.count) + 200
+        hashed = partial(_hashed, list(map(partial(data_of, term), scores, masks)), term.detached, height)
+        for total, coefficients, mask in zip(rows.reduce(hashed, workers), maps, masks, strict=True):
+            total = total / np.sqrt(rows.count)
+            blocks.append(total @ coefficients[mask])
+            squares += (np.linalg.norm(total, axis=0) @ abs(coefficients[mask])) ** 2
     return np.vstack(blocks), np.sqrt(squares)
 
 
 def _hashed(columns: list[Column], term: Term, height: int, batch: Batch, start: int) -> Sums:
-    """Each row with a weight or a tilt is added, times random factors, to a few random rows of the sketch."""
+    """Each row that counts is added, times random factors, to a few random rows of the sketch."""
     count, rng = row_count(batch), np.random.default_rng(start)
-    is_tilted = np.atleast_2d(by_score(read(term.tilt, batch))).any(axis=0)
-    factors = rng.uniform(-1, 1, (count, HASHES)) * ((read(term.weight, batch) != 0) | is_tilted)[:, None]
+    factors = rng.uniform(-1, 1, (count, HASHES)) * _counts(term, batch)[:, None]
     targets, starts = rng.integers(height, size=count * HASHES), HASHES * np.arange(count + 1)
     hashing = sp.csc_array((factors.ravel(), targets, starts), (height, count))
     return Sums(dense(hashing @ read(column, batch)) for column in columns)
@@ -175,13 +188,13 @@ def places_of(term: Term, score: int) -> Array:
     return np.flatnonzero(np.concatenate(owners) == score)
 
 
-def data_of(term: Term, score: int, wanted: Array | None = None) -> Column:
-    """The data that those entries multiply, or only the entries that a mask wants."""
+def data_of(term: Term, score: int, wanted: Array) -> Column:
+    """The data that those entries multiply, for the ones that a mask wants."""
     inputs: list[Column] = [Field(next(iter(cast(Rows, term.rows).arrays)))]
     picks, start = [], 0
     for part in (part for part in term.parts if score in part.scores):
-        own = slice(None) if wanted is None else np.flatnonzero(wanted[start : start + part.width])
-        picks.append((own, part.scores.index(score)))
+        own = wanted[start : start + part.width]
+        picks.append((slice(None) if own.all() else np.flatnonzero(own), part.scores.index(score)))
         inputs += [1.0 if part.data is None else part.data, part.scale]
         start += part.width
     return Derived(partial(_join, picks), tuple(inputs))

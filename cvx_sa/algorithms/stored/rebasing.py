@@ -17,7 +17,7 @@ from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model
-from cvx_sa.options import STORED_TOL
+from cvx_sa.options import STORED_TOL, Options
 from cvx_sa.report import Result
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers, serial_blas
@@ -108,7 +108,7 @@ class Rebasing:
         second = search(rewritten := basis.rewritten(model), None, None)
         differs = abs(second.objective - first.objective) > report.gap + STORED_TOL * abs(first.objective)
         if second.status == Status.OPTIMAL and (first.status != Status.OPTIMAL or differs):
-            return replace(self._restored(basis, rewritten, second), memory=None)
+            return self._restored(basis, rewritten, second)
         report.gap, report.message = gap, message
         return first
 
@@ -132,16 +132,28 @@ class Rebasing:
         self.has_looked = True
         rows = sum(cast(Rows, term.rows).count for term in self.model.terms)
         self.examined += rows
-        if faint := faint_in_data(self.model, self.pool):
+        if faint := faint_in_data(self.model, np.arange(self.model.small.size), self.pool):
             self.better = Basis.of(self.model, faint)
             if self.monitor.rows_left >= LEAST_PASSES * rows:
                 raise BetterBasis
 
     def _restored(self, basis: Basis, rewritten: Model, found: Result) -> Result:
-        """The way back rounds x, and terms that cancel magnify that. So the result is measured again."""
-        x = basis.original_point(self.model.small, found)
-        if found.status in (Status.OPTIMAL, Status.INACCURATE, Status.LIMIT):
-            zero = ZERO * found.memory.scale if isinstance(found.memory, Memory) else 0.0
-            rounded, options = basis.point(x), self.monitor.options
-            found = moved(rewritten, found, rounded, LOST_DIGITS, options, self.pool, zero)
-        return replace(basis.with_original_duals(found), x=x)
+        scale = found.memory.scale if isinstance(found.memory, Memory) else 0.0
+        return restored(basis, self.model, rewritten, found, scale, self.monitor.options, self.pool)
+
+
+def restored(
+    basis: Basis, model: Model, rewritten: Model, found: Result, scale: float, options: Options, pool: Workers
+) -> Result:
+    """The way back rounds x, and terms that cancel magnify that. So the result is measured again.
+
+    `scale` is the objective's size at the start.
+    """
+    x = basis.original_point(model.small, found)
+    if found.status in (Status.OPTIMAL, Status.INACCURATE, Status.LIMIT):
+        found = moved(rewritten, found, basis.point(x), LOST_DIGITS, options, pool, ZERO * scale)
+    is_final = found.status in (Status.OPTIMAL, Status.INACCURATE)
+    if is_final and basis.may_hide_gain(model.small, x, abs(found.objective)):
+        found.report.gap, found.report.message = np.inf, LOST_DIGITS
+        found = replace(found, status=Status.INACCURATE)
+    return replace(basis.with_original_duals(found), x=x, memory=None)

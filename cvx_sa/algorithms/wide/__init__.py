@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from cvx_sa.algorithms.stored.rebasing import LOST_DIGITS
 from cvx_sa.algorithms.stored.search import solve_stored
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.wide.bend import FEW_ROWS
@@ -55,7 +56,9 @@ def solve_wide(model: Model, options: Options, previous: Result | None = None) -
             f"A sum over rows has {_width(model):,} coefficients, too many for a dense matrix, and the"
             f" method for wide data cannot take the model, since {obstacle}."
         ) from None
-    if not (fits and (result.status == Status.FAILED or result.report.message.startswith(STALLED))):
+    if not (
+        fits and (result.status == Status.FAILED or result.report.message.startswith((STALLED, LOST_DIGITS)))
+    ):
         return result
     return _second_try(model, options, result)
 

@@ -56,6 +56,11 @@ class Strip:
         first, stop = self.scores[0], self.scores[-1] + 1
         return slice(first, stop) if self.scores == tuple(range(first, stop)) else list(self.scores)
 
+    @functools.cached_property
+    def off_centre(self) -> float:
+        """The most among the columns that some unknown multiplies."""
+        return float(self.table.off_centre[self.coefficients.indices % self.table.shape[1]].max(initial=0))
+
     def on_unknowns(self, unknowns: Array, pool: Workers) -> "Strip":
         coefficients, width = self.coefficients[:, unknowns], self.table.shape[1]
         score, column = np.divmod(coefficients.indices, width)

@@ -46,7 +46,7 @@ class Objective:
             for term in model.terms
         }
         self.sums = [sum_of(self.layouts[term], pool) for term in model.terms]
-        self.off_centre = max(table.off_centre for table in self.tables.values())
+        self.off_centre = max(strip.off_centre for each in self.sums for strip in each.design.strips)
         self._norms = [self.layouts[term].norms for term in model.terms]
         if len(model.small.h):
             self.sums.append(constraints_of(model.small, pool))

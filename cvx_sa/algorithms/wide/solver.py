@@ -6,6 +6,9 @@ import numpy as np
 
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.step.subproblem import nearest_feasible
+from cvx_sa.algorithms.stored.basis import Basis
+from cvx_sa.algorithms.stored.faint import faint_in_data
+from cvx_sa.algorithms.stored.rebasing import MOST_TIES, restored
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.verdicts import NO_MINIMISER
 from cvx_sa.algorithms.wide.hessian import Preconditioners
@@ -13,7 +16,8 @@ from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minim
 from cvx_sa.algorithms.wide.newton import Newton
 from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.algorithms.wide.sums import KinkedSum
-from cvx_sa.algorithms.wide.verdicts import Probe, is_ray, loose_unknowns, weakly_held
+from cvx_sa.algorithms.wide.suspects import suspects
+from cvx_sa.algorithms.wide.verdicts import Probe, is_ray, leeway, loose_unknowns, weakly_held
 from cvx_sa.algorithms.wide.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Duals, Status
@@ -24,43 +28,69 @@ from cvx_sa.report import Report, Result, TermResult
 from cvx_sa.rows.threads import workers
 
 NEARLY = 1e-5  # an error below this is inaccurate, and one above it a failure
+UNHELD = 1e12  # a leeway that reaches what is left of a column when six digits cancel
 STALLED = "The steps stopped making progress short of the tolerance."
 OFF_CENTRE = " A column's mean is about {:.0e} times its spread: subtract it from the column."
 
 
 def solve_without_matrix(model: Model, options: Options, previous: Result | None) -> Result:
-    tol = STORED_TOL if options.tol is None else options.tol
+    """In a better basis, if the unknowns that little holds have faint columns."""
     rows = sum(each.count for each in tables(model.terms))
-    monitor = Monitor(options, rows)
+    budget = Budget(Monitor(options, rows), rows)
     memory = previous.memory if previous and isinstance(previous.memory, Memory) else Memory()
     guess = previous.x if previous and previous.status in (Status.OPTIMAL, Status.LIMIT) else model.start
     with workers(options.threads) as pool, np.errstate(all="ignore"):
         objective = Objective(model, pool, memory.tables, memory.layouts)
-        budget = Budget(monitor, rows)
-        kept = memory.preconditioners(objective)
-        newton = Newton(objective, budget.spend, kept)
-        found, last = minimise(newton, memory.start(objective, guess), tol, budget)
-        fled = objective.has_fled(last.point)
-        if len(model.small.h) and (fled or last.violation > max(tol, 1e-12)):
-            step = nearest_feasible(model.small, objective.origin.x if fled else last.point.x, 1e-10)
-            if step.status == Status.INFEASIBLE:
-                return _without_point(model, Status.INFEASIBLE, step.x, step.duals, monitor.report)
-            found = better(measure(objective, objective.at(objective.inside(step.x))), found, max(tol, 1e-9))
-        # A ray proves nothing unless some point is feasible, which only the small part was checked for.
-        if (
-            fled
-            and Nonpositive() not in [term.loss for term in model.terms]
-            and is_ray(objective, last.point.x)
-        ):
-            ray = last.point.x / np.abs(last.point.x).max()
-            return _without_point(model, Status.UNBOUNDED, ray, _duals(objective, last), monitor.report)
-        found = within_rows(newton, found, tol, budget)
-        status, message, gap = _status(objective, found, tol, budget.ended, kept)
-        report = replace(monitor.report, gap=gap, message=message)
-        terms = tuple(_term_result(objective, found.point, k) for k in range(len(model.terms)))
-        duals = _duals(objective, found)
-        memory = Memory.of(objective, found.point, kept, previous.x if previous else None)
-        return Result(status, found.point.x, found.point.value, duals, terms, report, memory)
+        weak = np.flatnonzero(~(leeway(objective, objective.origin) < UNHELD))
+        basis = (
+            None if memory.has_examined(objective, weak) else _better_basis(model, objective, weak, budget)
+        )
+        if basis is None:
+            found = _solve(model, objective, memory, guess, budget)
+            return replace(
+                found,
+                memory=found.memory and replace(found.memory, earlier=previous and previous.x, examined=weak),
+            )
+        rewritten, memory = basis.rewritten(model), Memory(objective.tables, objective.layouts)
+        objective = Objective(rewritten, pool, memory.tables, {})
+        found = _solve(rewritten, objective, Memory(), None if guess is None else basis.point(guess), budget)
+        return replace(
+            restored(basis, model, rewritten, found, objective.origin.size, options, pool), memory=memory
+        )
+
+
+def _better_basis(model: Model, objective: Objective, weak: Array, budget: Budget) -> Basis | None:
+    if not len(among := suspects(objective, weak)):
+        return None
+    budget.monitor.visit_regardless(budget.rows)
+    if not (faint := faint_in_data(model, among, objective.pool)):
+        return None
+    basis = Basis.of(model, faint)
+    return basis if len(basis.tied) <= MOST_TIES else None
+
+
+def _solve(model: Model, objective: Objective, memory: Memory, guess: Array | None, budget: Budget) -> Result:
+    monitor, kept = budget.monitor, memory.preconditioners(objective)
+    tol = STORED_TOL if monitor.options.tol is None else monitor.options.tol
+    newton = Newton(objective, budget.spend, kept)
+    found, last = minimise(newton, memory.start(objective, guess), tol, budget)
+    fled = objective.has_fled(last.point)
+    if len(model.small.h) and (fled or last.violation > max(tol, 1e-12)):
+        step = nearest_feasible(model.small, objective.origin.x if fled else last.point.x, 1e-10)
+        if step.status == Status.INFEASIBLE:
+            return _without_point(model, Status.INFEASIBLE, step.x, step.duals, monitor.report)
+        found = better(measure(objective, objective.at(objective.inside(step.x))), found, max(tol, 1e-9))
+    # A ray proves nothing unless some point is feasible, which only the small part was checked for.
+    if fled and Nonpositive() not in [term.loss for term in model.terms] and is_ray(objective, last.point.x):
+        ray = last.point.x / np.abs(last.point.x).max()
+        return _without_point(model, Status.UNBOUNDED, ray, _duals(objective, last), monitor.report)
+    found = within_rows(newton, found, tol, budget)
+    status, message, gap = _status(objective, found, tol, budget.ended, kept)
+    report = replace(monitor.report, gap=gap, message=message)
+    terms = tuple(_term_result(objective, found.point, k) for k in range(len(model.terms)))
+    duals = _duals(objective, found)
+    memory = Memory.of(objective, found.point, kept)
+    return Result(status, found.point.x, found.point.value, duals, terms, report, memory)
 
 
 def _status(

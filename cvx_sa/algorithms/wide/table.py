@@ -67,17 +67,18 @@ class Table:
         return self.entries * DENSE
 
     @functools.cached_property
-    def off_centre(self) -> float:
-        """The most that a column's mean is of its spread, if over 10. Ten equal digits make a constant."""
-        count, pool = self.shape[0], Workers()
+    def off_centre(self) -> Array:
+        """Each column's mean over its spread, if that is over 10. Ten equal digits make a constant."""
+        count, pool, ratios = self.shape[0], Workers(), np.zeros(self.shape[1])
         full = np.flatnonzero(self._column_sizes == count)
         if not len(full):
-            return 0.0
+            return ratios
         table = self._columns(full, pool) if self.is_sparse else self
         sample = dense(table._sample(min(count, FEW_SAMPLE_ROWS), pool))
         means, spreads = np.abs(sample.mean(axis=0)), sample.std(axis=0)
         is_far = (10 * spreads < means) & (means < 1e10 * spreads)
-        return float(np.max(means[is_far] / spreads[is_far], initial=0.0))
+        ratios[full[is_far]] = means[is_far] / spreads[is_far]
+        return ratios
 
     def times(self, vectors: Array, put: Sink, pool: Workers, squared: bool) -> None:
         """X @ v for each row v of `vectors`. `squared` squares the entries of X."""

@@ -10,7 +10,7 @@ from cvx_sa.algorithms.wide.sums import SmoothSum
 from cvx_sa.arrays import Array
 
 NOISE = 1e-9  # in a ray
-WEAK = 1e8  # times the objective's size: a squared distance in the metric
+WEAK = 1e8  # a leeway
 FAR = 30  # Newton steps, each of which divides an exponential tail by e
 
 
@@ -21,12 +21,17 @@ def loose_unknowns(objective: Objective, point: Point) -> Array:
     return np.flatnonzero(unbounded & (small.l1 == 0) & (objective.ridge == 0))
 
 
-def weakly_held(objective: Objective, point: Point) -> Array:
-    """Those that are off their kinks and bounds, and that their penalties and bounds let go far."""
+def leeway(objective: Objective, point: Point) -> Array:
+    """How far each one's penalty and bounds let it go: a squared distance in the metric, over the size."""
     small, x, size = objective.small, point.x, point.size
     room = np.maximum(small.upper - x, x - small.lower)
     room = np.fmin(room, np.fmin(size / small.l1, np.sqrt(size / objective.ridge)))
-    return np.flatnonzero(objective.is_free(x) & (objective.metric * room**2 > WEAK * size))
+    return objective.metric * room**2 / size
+
+
+def weakly_held(objective: Objective, point: Point) -> Array:
+    """Those that are off their kinks and bounds, and may go far."""
+    return np.flatnonzero(objective.is_free(point.x) & (leeway(objective, point) > WEAK))
 
 
 class Probe:

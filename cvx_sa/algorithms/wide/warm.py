@@ -18,13 +18,17 @@ class Memory:
     multipliers: dict[int, Array] = field(default_factory=dict)  # of the kinks
     kept: Preconditioners = field(default_factory=Preconditioners)
     earlier: Array | None = None  # the solution before the one that comes with this memory
+    examined: Array = field(default_factory=lambda: np.arange(0))  # unknowns that have no faint column
 
     @classmethod
-    def of(cls, objective: Objective, point: Point, kept: Preconditioners, earlier: Array | None) -> "Memory":
+    def of(cls, objective: Objective, point: Point, kept: Preconditioners) -> "Memory":
         multipliers = {k: point.readings[k].multipliers for k, _ in objective.kinked}
         # A factor is large, and needs the threads of its solve.
         outlined = Preconditioners() if objective.kinked else Preconditioners(kept.outline, kept.outlined)
-        return cls(objective.tables, objective.layouts, multipliers, outlined, earlier)
+        return cls(objective.tables, objective.layouts, multipliers, outlined)
+
+    def has_examined(self, objective: Objective, unknowns: Array) -> bool:
+        return list(self.layouts) == list(objective.layouts) and bool(np.isin(unknowns, self.examined).all())
 
     def preconditioners(self, objective: Objective) -> Preconditioners:
         """The last outline serves the same terms, but not constraints, whose rows may have changed."""

@@ -1,0 +1,40 @@
+"""The unknowns whose columns may be faint. Wide data has too many to orthogonalise them all."""
+
+import numpy as np
+
+from cvx_sa.algorithms.wide.objective import Objective
+from cvx_sa.algorithms.wide.table import FEW_SAMPLE_ROWS
+from cvx_sa.arrays import Array, Matrix, dense
+
+FEW, MOST = 64, 256  # unknowns that are all suspects; and the most suspects in one score
+PARALLEL = 0.999  # a cosine
+SLAB = 256
+
+
+def suspects(objective: Objective, weak: Array) -> Array:
+    """Of the unknowns that little holds: all, if they are few, or those with a nearly parallel column."""
+    designs = [layout.design for layout in objective.layouts.values()]
+    if len(weak) <= FEW:
+        return weak if len(weak) > min(design.shape[0] for design in designs) else weak[:0]
+    found = []
+    for design in designs:
+        scores, count = design.shape
+        # More unknowns than scores would only interpolate.
+        largest = weak[np.argsort(-objective.metric[weak])[: scores * count]]
+        some = design.on_rows(np.unique(np.arange(FEW_SAMPLE_ROWS) * count // FEW_SAMPLE_ROWS))
+        for only in np.eye(scores):
+            found.append(largest[_parallel(some.matrix(np.outer(only, np.ones(some.shape[1])))[:, largest])])
+    return np.unique(np.concatenate(found))
+
+
+def _parallel(sample: Matrix) -> Array:
+    """The columns that are nearest to another. One that is mostly zeros has too few entries to tell."""
+    full = np.flatnonzero(4 * (sample != 0).sum(axis=0) > FEW_SAMPLE_ROWS)
+    columns, cosines = dense(sample[:, full]), np.zeros(len(full))
+    columns /= np.linalg.norm(columns, axis=0)
+    for start in range(0, len(full), SLAB):
+        slab = np.abs(columns[:, start : start + SLAB].T @ columns)
+        np.fill_diagonal(slab[:, start:], 0)
+        cosines[start : start + SLAB] = slab.max(axis=1)
+    nearest = np.argsort(-cosines)[:MOST]
+    return full[nearest[cosines[nearest] > PARALLEL]]
