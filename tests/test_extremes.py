@@ -285,3 +285,10 @@ def test_a_logarithm_that_a_row_in_small_units_stops_is_not_unbounded():
     rows = np.append(-a, 1e-12) * x <= np.append(np.ones(200), 1e-6)
     problem = cp.Problem(cp.Maximize(cp.mean(cp.log(1 + a * x))), [rows])
     assert problem.solve(solver=SA_IPM) == pytest.approx(np.log1p(1e6 * a).mean(), rel=1e-7)
+
+
+def test_a_logarithm_whose_limit_has_huge_terms_that_cancel_is_not_unbounded():
+    A, w, c = np.random.default_rng(0).random((200, 2)) + 0.1, cp.Variable(2, nonneg=True), cp.Variable(2)
+    limits = [cp.sum(w) + c[0] - c[1] <= 1e4, c[0] >= c[1], c[1] >= 1e18]
+    with pytest.raises(cp.SolverError, match="stopped making progress"):
+        cp.Problem(cp.Maximize(cp.mean(cp.log(1 + A @ w))), limits).solve(solver=SA_IPM)

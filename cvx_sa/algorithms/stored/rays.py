@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.draw import Request
@@ -78,14 +79,20 @@ def _has_no_floor(term: Term) -> bool:
 
 
 def _open_part(small: Program, x: Array) -> Array:
-    """x without the unknowns that a penalty, a bound or a constraint keeps from growing for ever."""
+    """x without the unknowns that a penalty, a bound or a constraint keeps from growing for ever.
+
+    Far larger terms that cancel in a constraint do not excuse a small one.
+    """
     is_unbounded = np.isinf(np.where(x > 0, small.upper, small.lower))
-    ray, sizes = x * (is_unbounded & (small.P.diagonal() == 0) & (small.l1 == 0)), abs(small.G)
+    ray, sizes = x * (is_unbounded & (small.P.diagonal() == 0) & (small.l1 == 0)), abs(sp.coo_array(small.G))
     while len(small.h):
         terms = np.maximum.reduceat(sizes @ np.abs(ray), small.cones.starts())
-        if not (blocks := small.cones.excess(-(small.G @ ray)) > ESCAPED[0] * terms).any():
+        excess = small.cones.excess(-(small.G @ ray))
+        least = np.where(excess > ESCAPED[0] * terms, np.inf, 1e3 * excess).repeat(small.cones.sizes())
+        blocked = sizes.col[sizes.data * np.abs(ray[sizes.col]) < least[sizes.row]]
+        if not ray[blocked].any():
             break
-        ray[blocks.repeat(small.cones.sizes()) @ sizes > 0] = 0
+        ray[blocked] = 0
     return ray
 
 
