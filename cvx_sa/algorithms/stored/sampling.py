@@ -108,7 +108,9 @@ def _wants_metric(tracker: Tracker, refresh: bool, restarting: bool, rows: float
 
 def _single_will_do(tracker: Tracker, count: int, whole: bool) -> bool:
     costly = count * tracker.width**2 >= COSTLY_GRAM
-    if whole and (_wants_exact_hessian(tracker) or tracker.effort > 1 or not costly):
+    # Slow steps on squares can only be the precision's fault. Other losses have their own bend to blame.
+    is_suspect = tracker.effort > (1 if tracker.quadratic else 32)
+    if whole and (_wants_exact_hessian(tracker) or is_suspect or not costly):
         return False
     # Several scores often share a direction that changes nothing, and then the metric is singular.
     return (
