@@ -4,6 +4,8 @@ It guesses which bounds, kinks and rows hold at the optimum, solves that face's 
 guess wherever a sign is wrong. It may cycle, so it returns only an answer that it has verified.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from cvx_sa.arrays import Array, dense
@@ -38,8 +40,7 @@ class ActiveSet:
     def __init__(self, program: Program, tol: float) -> None:
         self.program, self.tol = program, max(MARGIN * tol, 1e-14)
         self.P, self.G = dense(program.P), dense(program.G)
-        self.P_sizes, self.G_sizes = np.abs(self.P), np.abs(self.G)
-        self.slopes = np.abs(program.q) + program.l1
+        self.G_sizes, self.slopes = np.abs(self.G), np.abs(program.q) + program.l1
         self.equality = np.arange(len(program.h)) < program.cones.zero
         # Units: curvature sets them where there is some, and the rows of G elsewhere.
         root = np.sqrt(np.maximum(self.P.diagonal(), 0.0))
@@ -49,6 +50,10 @@ class ActiveSet:
         if flat.any():
             self.columns[flat] = reciprocal(self.rows @ self.G_sizes)[flat]
             self.rows = reciprocal(self.G_sizes @ self.columns)
+
+    @cached_property
+    def P_sizes(self) -> Array:
+        return np.abs(self.P)
 
     def _factor(self, free: Array, active: Array) -> Bordered:
         columns = self.columns[free]

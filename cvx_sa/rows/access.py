@@ -38,7 +38,7 @@ class Selection:
 
     def __init__(self, array: Array, indices: Array):
         self._array, self._indices = array, indices
-        self.shape = (len(indices), *array.shape[1:])
+        self.shape, self.out_of = (len(indices), *array.shape[1:]), len(array)
 
     def __getitem__(self, rows: Any) -> Array:
         return self._array.take(self._indices[rows], axis=0)

@@ -15,6 +15,7 @@ S = TypeVar("S")
 
 CHUNK_ENTRIES = 2**20  # a chunk stays in cache between the product and its adjoint
 CHUNK_ROWS = (256, 2**15)
+GATHERED_SHARE, GATHERED_ENTRIES = 1 / 24, 2**17  # a gathered chunk is a copy, so small data has short ones
 
 
 class Sums(tuple[Any, ...]):
@@ -79,8 +80,15 @@ def _chunk_rows(arrays: Batch, cache: Cache) -> int:
     """Equal chunks, and an even number of them, so that a few still keep the threads busy."""
     count = max(row_count(arrays), 1)
     width = cache.share * sum(_entries(array) for array in arrays.values()) / count + cache.scratch
-    most = min(max(CHUNK_ENTRIES / max(width, 1), CHUNK_ROWS[0]), CHUNK_ROWS[1])
+    most = min(CHUNK_ENTRIES / max(width, 1), *map(_gathered_rows, arrays.values()))
+    most = min(max(most, CHUNK_ROWS[0]), CHUNK_ROWS[1])
     return count if count <= most else math.ceil(count / (2 * math.ceil(count / most / 2)))
+
+
+def _gathered_rows(array: Any) -> float:
+    if not isinstance(array, Selection):
+        return math.inf
+    return max(GATHERED_SHARE * array.out_of, GATHERED_ENTRIES / max(array.shape[1], 1))
 
 
 def _entries(array: Any) -> int:

@@ -19,8 +19,9 @@ class Bordered:
             failed = True
             while failed and shift < 1e-3:
                 M.flat[:: n + 1] = diagonal * (1 + shift) + floor
-                self.factors, failed = lapack.dpotrf(M.T, lower=True, clean=False)
-                shift *= 30
+                self.factors, failed = lapack.dpotrf(M.T, lower=True, clean=False, overwrite_a=True)
+                if failed:  # the other triangle is untouched
+                    M, shift = np.tril(M) + np.tril(M).T, 30 * shift
         else:
             K = np.zeros((n + len(corner), n + len(corner)))
             K[:n, :n], K[n:, :n], K[:n, n:] = M, border, border.T
