@@ -23,6 +23,7 @@ from cvx_sa.compiler.respell import respell
 from cvx_sa.compiler.shelf import Shelf, Table
 from cvx_sa.compiler.slacks import Finder
 from cvx_sa.compiler.small import Assembly
+from cvx_sa.compiler.soft_labels import with_whole_labels
 from cvx_sa.compiler.start import start
 from cvx_sa.compiler.sums import FEW_ROWS
 from cvx_sa.compiler.terms import Draft
@@ -181,8 +182,9 @@ class Compiler:
         )
         terms = tuple(map(term, found.drafts))
         guess = start(own if warm_start else [], small.scales, terms, assembly.program)
+        model = Model(assembly.program, terms, tuple(noisy), guess, self._parametric)
         return Compiled(
-            model=with_kinks(Model(assembly.program, terms, tuple(noisy), guess, self._parametric)),
+            model=with_whole_labels(with_kinks(model)),
             sign=self._sign,
             is_tight=is_tight and size == declared,
             misses=list(walk.misses.found.values()),
