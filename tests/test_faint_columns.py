@@ -186,15 +186,31 @@ def test_a_power_that_is_lost_in_rounding_is_not_called_optimal(degree, model):
     assert (problem.status, problem.solver_stats.extra_stats.gap) == (cp.OPTIMAL_INACCURATE, np.inf)
 
 
-def test_a_ridge_leaves_no_use_for_a_lost_power():
-    (raw, _, y), w = powers_of_years(6), cp.Variable(7)
-    rows = np.vectorize(Fraction)(np.c_[raw, y])
-    gram = rows.T @ rows + np.diag([0, 1, 1, 1, 1, 1, 1, 0])
-    for j in range(7):
+def assert_ridge_is_exact(X, y):
+    """Against elimination in fractions."""
+    rows, w = np.vectorize(Fraction)(np.c_[X, y]), cp.Variable(X.shape[1])
+    gram = rows.T @ rows + np.diag([0, *[1] * (w.size - 1), 0])
+    for j in range(w.size):
         gram[j + 1 :] -= np.outer(gram[j + 1 :, j] / gram[j, j], gram[j])
-    problem = cp.Problem(cp.Minimize(cp.sum_squares(raw @ w - y) + cp.sum_squares(w[1:])))
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(X @ w - y) + cp.sum_squares(w[1:])))
     assert problem.solve(solver=SA_IPM) == pytest.approx(float(gram[-1, -1]), rel=1e-8)
     assert problem.status == cp.OPTIMAL
+
+
+def test_a_ridge_leaves_no_use_for_a_lost_power():
+    raw, _, y = powers_of_years(6)
+    assert_ridge_is_exact(raw, y)
+
+
+def test_a_short_table_of_powers():
+    rng = np.random.default_rng(0)
+    shares, powers = rng.random((25, 1)), np.arange(17)
+    y = np.sin(6 * shares[:, 0]) + rng.normal(size=25) / 3
+    assert_ridge_is_exact((1 + shares) ** powers, y)
+    w = cp.Variable(7)
+    squares = cp.sum_squares((EPOCH + 3e6 * shares) ** powers[:7] @ w - y)
+    with pytest.warns(UserWarning, match="more digits"):
+        cp.Problem(cp.Minimize(squares + cp.sum_squares(w[1:]) / 1000)).solve(solver=SA_IPM)
 
 
 def test_a_repeated_power_is_not_lost():

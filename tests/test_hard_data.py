@@ -177,8 +177,11 @@ def test_models_with_realistic_structure(seed):
     assert verdict.solved, verdict
 
 
-@pytest.mark.parametrize("seed", [800224, 800307])
+@pytest.mark.parametrize("seed", [800224, 800307, 902574, 1000037])
 def test_the_worst_of_two_small_groups(seed):
-    """In the first both losses end at zero. In the second a group of coefficients nearly does."""
+    """In the first both losses end at zero. In the second a group of coefficients nearly does.
+
+    In the others a few losses are picked from a table, whose other rows must not join the small part.
+    """
     verdict = judge_realistic(seed)
     assert verdict.solved, verdict

@@ -15,7 +15,7 @@ from cvx_sa.compiler.functions import RowFunction
 from cvx_sa.compiler.indices import Index, lanes
 from cvx_sa.compiler.slacks import EQUALITIES, INEQUALITIES, excess_of
 from cvx_sa.compiler.small import ZERO, Block
-from cvx_sa.compiler.sums import FEW_ROWS
+from cvx_sa.compiler.trees import FEW_ROWS
 from cvx_sa.compiler.walk import Walk
 from cvx_sa.rows.columns import keys
 

@@ -11,10 +11,10 @@ from cvxpy.constraints import SOC, Equality, Inequality
 
 from cvx_sa.compiler.indices import STACKING
 from cvx_sa.compiler.loops import LOOP, find_loops
-from cvx_sa.compiler.sums import FEW_ROWS
 from cvx_sa.compiler.trees import (
     DOMAIN,
     EXPECTATION,
+    FEW_ROWS,
     FIELD,
     NOISY,
     Trees,

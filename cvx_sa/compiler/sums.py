@@ -18,6 +18,7 @@ from cvx_sa.compiler.found import Sum, Total
 from cvx_sa.compiler.functions import Product, RowFunction, Score
 from cvx_sa.compiler.indices import Draws, Index, Lane, along, lanes, put
 from cvx_sa.compiler.small import EXP, Block
+from cvx_sa.compiler.trees import FEW_ROWS as FEW_ROWS
 from cvx_sa.compiler.trees import is_matrix_product, kind
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
@@ -28,7 +29,6 @@ from cvx_sa.rows.columns import Field
 if TYPE_CHECKING:
     from cvx_sa.compiler.walk import Walk
 
-FEW_ROWS = 32  # fewer rows than this belong in the small part
 FEW_ENTRIES = 32  # the most entries of a vector of reductions
 SPARSE_ROW = 5  # up to this many nonzeros a row, a matrix that is not tall makes a sparse LP or QP
 
@@ -47,19 +47,24 @@ class Reductions:
             length = expr.args[0].shape[-1] if all(0 < arg.ndim <= 2 for arg in expr.args) else 0
         else:
             return 0
-        return length if length >= self.walk.few_rows and expr.size <= min(length, FEW_ENTRIES) else 0
+        return length if length >= self.walk.least_rows(expr) and expr.size <= min(length, FEW_ENTRIES) else 0
 
     def add_entries(self, expr: Any, weight: float, total: Total) -> None:
         """Adds weight·sum(expr)."""
         self._add(self.read(expr, None), weight, total)
 
     def add_few(self, expr: Any, weight: float, total: Total) -> None:
-        """The same for few rows, if a loss may have no minimiser, which only the row algorithm can tell."""
+        """The same for few rows, if a loss may have no minimiser, which only the row algorithm can tell.
+
+        A linear function of several scores a row may be the tilt of such a loss.
+        """
         if is_matrix_product(expr) and expr.size == 1:
             rows = self._inner_product(expr, 0, least=1)
         else:
             rows = self.read(expr, None, least=1) if expr.size > 1 else [(1, self.reader.single(expr))]
-        if not any(getattr(each.loss, "asymptotic", False) for _, f in rows for each in f.summands):
+        losses = [each.loss for _, function in rows for each in function.summands]
+        is_tilt = expr.ndim == 2 and not losses and all(self.width(function)[0] for _, function in rows)
+        if not (is_tilt or any(getattr(loss, "asymptotic", False) for loss in losses)):
             raise NoRule()
         self._add(rows, weight, total)
 
@@ -139,7 +144,12 @@ class Reductions:
         while lane is None and isinstance(expr, reshape):
             expr = expr.args[0]
         chosen = [lane] if lane else list(lanes(expr.shape))
-        return self._segments(partial(self.reader.at, expr), chosen, expr.shape[chosen[0].index(None)], least)
+        return self._segments(
+            partial(self.reader.at, expr),
+            chosen,
+            expr.shape[chosen[0].index(None)],
+            least or self.walk.least_rows(expr),
+        )
 
     def _inner_product(self, expr: Any, entry: int, least: int = 0) -> Rowwise:
         left, right = expr.args
@@ -154,13 +164,13 @@ class Reductions:
             function = self.reader.at(other, along(other_lane, index[0]))
             return function * self.reader.coefficient(factor, along(factor_lane, index[0]))
 
-        return self._segments(read, [(None,)], left.shape[-1], least)
+        return self._segments(read, [(None,)], left.shape[-1], least or self.walk.least_rows(expr))
 
     def _segments(
         self, read: Callable[[Index], RowFunction], chosen: list[Lane], count: int, least: int
     ) -> Rowwise:
         found = [each[1:] for lane in chosen for each in self.reader.segments(read, lane, range(count))]
-        if max(count for count, _ in found) < (least or self.walk.few_rows):
+        if max(count for count, _ in found) < least:
             raise NoRule()
         return found
 

@@ -7,6 +7,8 @@ import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
 from cvxpy.atoms.affine.binary_operators import MulExpression, multiply
+from cvxpy.atoms.affine.index import index as Slice
+from cvxpy.atoms.affine.index import special_index
 from cvxpy.atoms.affine.promote import Promote
 from cvxpy.atoms.affine.unary_operators import NegExpression
 from cvxpy.atoms.atom import Atom
@@ -15,14 +17,19 @@ from cvxpy.constraints.constraint import Constraint
 from cvxpy.expressions.leaf import Leaf
 from cvxpy.utilities.power_tools import is_power2
 
+from cvx_sa.algorithms.stored.faint import FAINT, NOISE
 from cvx_sa.arrays import Array, dense
 from cvx_sa.compiler.indices import STACKING
+from cvx_sa.ipm.scaling import reciprocal
 from cvx_sa.modeling.data import Data
 from cvx_sa.modeling.expectation import Expectation
 from cvx_sa.modeling.noisy import Noisy
 from cvx_sa.modeling.stream import OUTSIDE, StreamField
 
+FEW_ROWS = 32  # fewer rows than this belong in the small part
+
 VARIABLE, PARAMETER, DATA, FIELD, EXPECTATION, NOISY, COMPLEX, MATRIX, DOMAIN = (1 << bit for bit in range(9))
+AWKWARD = DOMAIN << 1  # rows that are no good in the small part, however few
 UNKNOWN = VARIABLE | EXPECTATION | NOISY
 CHANGING = PARAMETER | DATA
 KINDS = {
@@ -144,6 +151,9 @@ class Trees:
                 kinds |= COMPLEX if node.is_complex() else 0
                 if len(shape) == 2 and not kinds & VARIABLE:
                     kinds, tall = kinds | MATRIX, longest if longest >= 4 * min(shape) else 0
+                    kinds |= AWKWARD if _is_short_and_faint(node) else 0
+            elif isinstance(node, Slice | special_index) and kinds & MATRIX and _picks_few_losses(node):
+                kinds |= AWKWARD
             elif not operands(node):
                 kinds |= VARIABLE | PARAMETER
             elif not kinds & UNKNOWN and node.parameters():  # such as an exponent, which is no operand
@@ -152,6 +162,23 @@ class Trees:
                 kinds |= DOMAIN
             facts = self._facts[id(node)] = Facts(kinds, longest, tall, node)
         return facts
+
+
+def _is_short_and_faint(matrix: Any) -> bool:
+    """Whether its columns, with an intercept, nearly cancel. An equation then holds only as well as its terms."""
+    rows, columns = matrix.shape
+    if not (2 < rows < FEW_ROWS and columns < FEW_ROWS and type(matrix) is cp.Constant):
+        return False
+    table = np.column_stack([dense(matrix.value), np.ones(rows)])
+    if not np.isfinite(table).all():
+        return False
+    spectrum = np.linalg.svd(table * reciprocal(np.abs(table).max(axis=0)), compute_uv=False)
+    return bool(((spectrum / spectrum[0] > NOISE) & (spectrum / spectrum[0] < FAINT)).any())
+
+
+def _picks_few_losses(index: Any) -> bool:
+    """CVXPY would give cones to all the rows that are not picked, and nothing would bound their unknowns."""
+    return bool(1 < index.size < FEW_ROWS <= index.args[0].size and not index.args[0].is_affine())
 
 
 def kind(node: Any) -> str:

@@ -24,8 +24,8 @@ from cvx_sa.compiler.shelf import Shelf
 from cvx_sa.compiler.slacks import Slack
 from cvx_sa.compiler.small import ZERO, Block, Small, undone_on_failure
 from cvx_sa.compiler.substitution import Substitution
-from cvx_sa.compiler.sums import FEW_ROWS, Reductions
-from cvx_sa.compiler.trees import DATA, EXPECTATION, MATRIX, NOISY, operands, with_operands
+from cvx_sa.compiler.sums import Reductions
+from cvx_sa.compiler.trees import AWKWARD, DATA, EXPECTATION, FEW_ROWS, MATRIX, NOISY, operands, with_operands
 from cvx_sa.modeling.data import Data
 from cvx_sa.modeling.expectation import Expectation
 from cvx_sa.modeling.noisy import Noisy
@@ -49,6 +49,10 @@ class Walk:
             vars(its).update({name: part.copy() for name, part in vars(mine).items()})
         new.misses.found |= self.misses.found
         return new
+
+    def least_rows(self, expr: Any) -> int:
+        """Sums over fewer of its rows belong in the small part."""
+        return 2 if self.trees.holds(expr, AWKWARD) else self.few_rows
 
     def declare(self, variable: Any) -> Affine:
         require_room(BYTES_PER_ENTRY * variable.size, f"{variable.name()} has {variable.size:,} unknowns.")
@@ -128,7 +132,7 @@ class Walk:
         """The tree with stand-ins for its reductions over rows."""
         if isinstance(node, Noisy):
             raise NotImplementedError("A noisy term can only be added to the objective.")
-        if self.trees.longest(node) < self.few_rows and not self.trees.holds(node, NOISY | DATA):
+        if self.trees.longest(node) < self.least_rows(node) and not self.trees.holds(node, NOISY | DATA):
             return node
         if self.trees.is_constant(node):
             self.trees.require_stored(node)
@@ -160,7 +164,7 @@ class Walk:
             return False
         if not isinstance(weight, float):
             return False
-        if max(expr.shape, default=1) >= self.few_rows:
+        if max(expr.shape, default=1) >= self.least_rows(expr):
             return self.attempt(partial(self.reductions.add_entries, expr, weight, total), expr.size, total)
         may_run_off = total is self.objective and expr.size and self.trees.holds(expr, MATRIX)
         return bool(may_run_off) and self.attempt(
@@ -179,7 +183,7 @@ class Walk:
     def _any(self, expr: Any) -> Affine:
         if self.trees.is_constant(expr):
             return Affine.fixed(self.trees.flat(expr))
-        if expr.size > 1 or self.trees.longest(expr) < self.few_rows:
+        if expr.size > 1 or self.trees.longest(expr) < self.least_rows(expr):
             return self._reduction(expr) or self._atom(expr)
         sense = self.sense(expr)
         bound = self._bound(expr, sense)

@@ -16,7 +16,7 @@ from cvx_sa.arrays import Array, Matrix, dense, scale_rows
 from cvx_sa.chunk import Chunk, by_score
 from cvx_sa.model import Model, Term
 from cvx_sa.rows.columns import Batch, Column, Derived, Field, read, row_count
-from cvx_sa.rows.stored import Rows, Sums
+from cvx_sa.rows.stored import Cache, Rows, Sums
 from cvx_sa.rows.threads import Workers
 
 FAINT = 1e-4  # what is left of a faint column, as a share of the terms that cancel
@@ -166,7 +166,9 @@ def _sketch(model: Model, among: Array, workers: Workers) -> tuple[Array, Array]
         masks = [np.diff(coefficients.indptr) > 0 for coefficients in maps]
         height = 2 * min(max(int(mask.sum()) for mask in masks), rows.count) + 200
         hashed = partial(_hashed, list(map(partial(data_of, term), scores, masks)), term.detached, height)
-        for total, coefficients, mask in zip(rows.reduce(hashed, workers), maps, masks, strict=True):
+        for total, coefficients, mask in zip(
+            rows.reduce(hashed, workers, Cache(share=8)), maps, masks, strict=True
+        ):
             total = total / np.sqrt(rows.count)
             blocks.append(total @ coefficients[mask])
             squares += (np.linalg.norm(total, axis=0) @ abs(coefficients[mask])) ** 2

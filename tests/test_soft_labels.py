@@ -1,0 +1,58 @@
+"""A multinomial's labels that add up to 1 only within rounding give the result of exact ones."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import cvx_sa
+from cvx_sa import SA_IPM
+
+
+def sample(rows):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, 3))
+    return X, softmax(X @ rng.normal(size=(3, 4)) + rng.normal(size=(rows, 4)), axis=1)
+
+
+def multinomial(X, labels, ridge=0.0, box=None):
+    bounds = box and [-box, box]
+    W, b = cp.Variable((3, 4), bounds=bounds), cp.Variable((1, 4), bounds=bounds)
+    Z = X @ W + b
+    loss = cp.sum(cp.log_sum_exp(Z, axis=1)) - cp.sum(cp.multiply(labels, Z))
+    return cp.Problem(cp.Minimize(loss / len(X) + ridge * cp.sum_squares(W)))
+
+
+def in_blocks(labels):
+    return cvx_sa.data(pytest.importorskip("dask.array").from_array(labels.astype(np.float32), (100, -1)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "ridge", "held"),
+    [
+        (25, 0.0, np.float32),
+        (200, 0.0, np.float32),
+        (200, 0.01, np.float32),
+        (200, 0.0, lambda labels: labels * (1 + 1e-5)),
+        (200, 0.0, in_blocks),
+    ],
+)
+def test_rounded_labels(rows, ridge, held):
+    X, labels = sample(rows)
+    problem, expected = multinomial(X, held(labels), ridge), multinomial(X, labels, ridge).solve(cp.CLARABEL)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+    assert problem.status == cp.OPTIMAL
+    assert max(np.abs(variable.value).max() for variable in problem.variables()) < 10
+
+
+def test_labels_are_taken_as_written_where_bounds_hold_every_shift():
+    X, labels = sample(200)
+    problem = multinomial(X, labels * (1 + 1e-5), box=10)
+    expected = problem.solve(cp.CLARABEL)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=2e-6)
+    assert problem.objective.value == pytest.approx(problem.value, rel=1e-12)
+
+
+def test_labels_that_add_up_to_more_are_unbounded():
+    X, labels = sample(200)
+    assert multinomial(X, 1.01 * labels).solve(solver=SA_IPM) == -np.inf
