@@ -165,7 +165,7 @@ class Trees:
 
 
 def _is_short_and_faint(matrix: Any) -> bool:
-    """Whether its columns, with an intercept, nearly cancel. An equation then holds only as well as its terms."""
+    """Whether its columns and an intercept nearly cancel: an equation holds only to a share of its terms."""
     rows, columns = matrix.shape
     if not (2 < rows < FEW_ROWS and columns < FEW_ROWS and type(matrix) is cp.Constant):
         return False

@@ -6,9 +6,9 @@ import numpy as np
 
 from cvx_sa.algorithms.stored.centre import ROUNDING, Centre, Prices
 from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.floor import floor
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.resolution import least_move
-from cvx_sa.model import Model
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35 to 60% too large
 ZERO = 1e-14  # of the objective's magnitude at the start
@@ -31,7 +31,7 @@ class Judge:
         self._least_move: Centre | None = None
         self._has_stumbled = False
         self._has_offsets = any(term.offset != 0.0 for term in estimator.model.terms)
-        self._floor = _floor(estimator.model)
+        self._floor = floor(estimator.model)
         self._lower = -np.inf  # a true bound on the optimum
 
     def hear(self, proposal: Proposal) -> None:
@@ -116,7 +116,7 @@ class Judge:
         if proof is None:
             return np.inf
         if self.is_on_floor(centre):
-            return centre.objective - self._floor
+            return abs(centre.objective - self._floor)
         if self._lower > -np.inf:
             fall = -proof.step.least_change if proof.centre is centre else np.inf
             # An earlier bound is only as exact as the objective was then, and may even lie above this one.
@@ -157,7 +157,7 @@ class Judge:
         return self._floor > -np.inf
 
     def is_on_floor(self, centre: Centre) -> bool:
-        return self.has_floor and centre.objective - self._floor <= self.tolerance(centre)
+        return self.has_floor and abs(centre.objective - self._floor) <= self.tolerance(centre)
 
     def strained(self, centre: Centre) -> bool:
         return any(
@@ -215,10 +215,3 @@ class Judge:
         least = proposal.step.least_change - (SAFETY - 1) * proposal.decrease
         settled = proposal.decrease <= max(1e-6 * violation, 1e-2 * self.tol)
         return proposal.restoring and proposal.sound and settled and least > max(self.tol, 1e-12)
-
-
-def _floor(model: Model) -> float:
-    """A bound that holds at sight, if the objective is a constant plus parts that are never negative."""
-    terms = [term for term in model.terms if term.bound is None]
-    plain = not model.small.q.any() and all(term.loss.least_is_zero and term.tilt == 0.0 for term in terms)
-    return model.small.constant if plain else -np.inf
