@@ -75,3 +75,33 @@ def test_a_cvar_limit_with_room_to_spare_costs_no_more_passes():
     problem.solve(solver=SA_IPM)
     assert problem.status == cp.OPTIMAL and w.value == pytest.approx(target, abs=1e-4)
     assert problem.solver_stats.extra_stats.passes < 4
+
+
+def lopsided(seed, rows=6000, features=64):
+    X, latent = table(rows, features, seed)
+    return X, latent + 3 * seed * X[:, 1]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_rare_class_among_many_features_agrees_with_its_dual(seed):
+    """With the first seed the class is not worth predicting, and with the second it is."""
+    X, latent = lopsided(seed)
+    y = np.where(latent > np.quantile(latent, 0.99), 1.0, -1.0)
+    w, b, slack = cp.Variable(64), cp.Variable(), cp.Variable(len(y))
+    margins = cp.multiply(y, X @ w + b) >= 1 - slack
+    problem = solved(cp.sum(slack) + cp.sum_squares(w) / 2, [margins, slack >= 0])
+    alpha = margins.dual_value
+    assert alpha.min() >= -1e-7 and alpha.max() <= 1 + 1e-7
+    assert alpha @ y == pytest.approx(0, abs=1e-5)
+    assert alpha.sum() - np.sum(((alpha * y) @ X) ** 2) / 2 == pytest.approx(problem.value, rel=1e-7)
+
+
+def test_a_far_quantile_among_many_features_has_balanced_slopes():
+    X, y = lopsided(2)
+    w, above, below = cp.Variable(64), cp.Variable(len(y)), cp.Variable(len(y))
+    fit = X @ w + cp.Variable() + above - below == y
+    problem = solved(0.99 * cp.sum(above) + 0.01 * cp.sum(below), [fit, above >= 0, below >= 0])
+    slopes = -fit.dual_value
+    assert slopes.min() >= -0.01 - 1e-8 and slopes.max() <= 0.99 + 1e-8
+    np.testing.assert_allclose([*slopes @ X, slopes.sum()], 0, atol=1e-6)
+    assert slopes @ y == pytest.approx(problem.value, rel=1e-8)

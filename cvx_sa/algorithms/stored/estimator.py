@@ -47,24 +47,38 @@ class Estimator:
             return [self.stage]
         return stages(self.model.terms, self.rng, self.monitor, self.workers)
 
+    def run_up(self, stage: Stage, x: Array) -> list[Stage]:
+        """The stage, after a soft one on the same rows if the pilot has found a hinge lopsided."""
+        for tracker in (each for each in self.trackers if isinstance(each.term.loss, Rounded)):
+            count = stage.samples[cast(Rows, tracker.term.rows)].count
+            if tracker.is_lopsided(count, self._some_scores(tracker, x)):
+                return [replace(stage, noise=tracker.width / count, soft=True), stage]
+        return [stage]
+
     def begin(self, stage: Stage, x: Array, first: bool) -> None:
         for k, tracker in enumerate(self.trackers):
-            if isinstance(tracker.term.loss, Rounded):  # a hinge's leverage is not measured in this Hessian
+            if isinstance(tracker.term.loss, Rounded) and not stage.soft:
+                # A hinge's leverage is not measured in this Hessian.
                 tracker.metric = None if tracker.even and stage.final else self._fold_gram(k, x)
+        again = self.stage.soft and self.stage.samples == stage.samples
         self.stage, self.first_stage = stage, first
         for tracker in self.trackers:
+            count, scores = self.rows(tracker).count, partial(self._some_scores, tracker, x)
             if first and not tracker.constraint:
                 tracker.column_sizes = _column_sizes(tracker.term, self.rows(tracker))
-            tracker.begin_stage(
-                self.rows(tracker).count, first, stage.final, partial(self._some_scores, tracker, x)
-            )
+            tracker.begin_stage(stage, count, first, again, scores)
 
     def noise(self, centre: Centre, scale: float) -> float:
         """What the stage's sampling leaves in doubt. `scale` is the objective's magnitude at the start.
 
         A classifier's sample may be separable, so a loss that falls there is no sign of precision.
         """
-        classifies = all(isinstance(each.original.loss, Logistic | LogSumExp) for each in self.trackers)
+        has_fallen = self.first_stage and centre.magnitude < self.stage.noise * scale
+        classifies = all(
+            isinstance(each.original.loss, Logistic | LogSumExp)
+            or (has_fallen and isinstance(each.term.loss, Rounded) and each.term.tilt == 0.0)
+            for each in self.trackers
+        )
         return self.stage.noise * max(centre.magnitude, scale if classifies else 1e-6 * scale)
 
     def on(self, stage: Stage) -> "Estimator":

@@ -111,7 +111,7 @@ class Search:
     def _through_samples(self) -> Centre:
         """The first centre on all rows."""
         estimator, start, settled = self.estimator, self.x, None
-        for stage in estimator.stages():
+        for stage in (each for plain in estimator.stages() for each in estimator.run_up(plain, self.x)):
             estimator.begin(stage, self.x, first=settled is None)
             centre = estimator.restart(start) if settled is None else self._enter(start, settled)
             if not stage.final:
@@ -153,7 +153,8 @@ class Search:
             if settled and not centre.has_stiff_extension and estimator.tighten(centre):
                 centre = estimator.restart(centre.x)
             elif settled or proposal.conclusive:
-                self.x = proposal.step.x
+                if proposal.conclusive or noise <= centre.magnitude:  # on a separable sample it may be wild
+                    self.x = proposal.step.x
                 break
             elif (following := descent.advance(proposal)) is None:
                 break

@@ -27,10 +27,11 @@ SAMPLE_ENTRIES = (4_000_000, 2**24)  # past the first, a sample grows more slowl
 class Stage:
     samples: dict[Rows, Rows]  # by the rows that each stands for
     noise: float  # the share of the objective that sampling leaves in doubt
+    soft: bool = False  # whether wide hinges are rounded
 
     @property
     def final(self) -> bool:
-        return all(sample is rows for rows, sample in self.samples.items())
+        return not self.soft and all(sample is rows for rows, sample in self.samples.items())
 
     @property
     def size(self) -> int:
@@ -72,7 +73,7 @@ def stages(
     for chosen in [pilots] if pilots == samples else [pilots, samples]:
         sizes = [sample.count for rows, sample in chosen.items() if sample is not rows]
         if sizes:
-            yield Stage(chosen, min(unknowns / min(sizes), 0.05))
+            yield Stage(chosen, min(unknowns / min(sizes), 0.05), soft=chosen is pilots)
     yield all_rows(terms)
 
 

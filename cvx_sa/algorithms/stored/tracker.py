@@ -10,6 +10,7 @@ from cvx_sa.algorithms.leverage import is_well_conditioned
 from cvx_sa.algorithms.stored.density import Density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary
+from cvx_sa.algorithms.stored.stages import Stage
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
 from cvx_sa.losses.extension import extended, needs_extension
@@ -24,6 +25,9 @@ LIVE_ROWS = 1600  # half as many where each needs an unknown of its own
 LIVE_ROWS_PER_UNKNOWN = 14
 EVEN = 15  # the largest sketched leverage over the mean, at most, among rows that are all alike
 SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
+LOPSIDED = 0.035  # of the rows on one side of a hinge; the pilot then has half as many as unknowns
+MINORITY_PER_UNKNOWN = 20  # with more such rows, their density is the better guide
+LIVE_PER_MINORITY = 3
 
 
 @dataclass
@@ -105,19 +109,36 @@ class Tracker:
         carried = replace(self, original=term, term=used, repeated=True, effort=1.0)
         return replace(carried, metric=metric, density=density, approaching=density is not None)
 
-    def begin_stage(self, count: int, first: bool, final: bool, scores: Callable[[], Array]) -> None:
-        """`scores` gives those of some of the stage's rows."""
+    def begin_stage(
+        self, stage: Stage, count: int, first: bool, again: bool, scores: Callable[[], Array]
+    ) -> None:
+        """`again` if the last stage had the same rows. `scores` gives those of some of them."""
+        minority = count * self._minority(scores()) if again and isinstance(self.term.loss, Rounded) else None
         self.exact_metric, self.gram, self.effort, self.pinned = False, None, 1.0, np.arange(0)
         if isinstance(self.term.loss, SharpHuber | Rounded):
             self.term = self.original
         loss = self.term.loss
-        self.approaching = isinstance(loss, Hinge) and not first and count > 1.5 * self.live_rows
-        self.density, self.steepness, self.even = None, 1.0, self.even and final
-        self.unevenness *= final
+        self.density, self.steepness, self.even = None, 1.0, self.even and stage.final
+        self.unevenness *= stage.final
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
-        if first and not final and isinstance(loss, Hinge) and self.width >= SOFT_PILOT_WIDTH:
+        if stage.soft and isinstance(loss, Hinge) and self.width >= SOFT_PILOT_WIDTH:
             self.soften(scores())
+        is_many = not first and count > 1.5 * self.live_rows
+        self.approaching = isinstance(self.term.loss, Hinge) and is_many and minority is None
+        if minority is not None:  # the nearest rows hold all that can matter, so none need stand in
+            self.steepness, self.effort = np.inf, max(LIVE_PER_MINORITY * minority / self.live_rows, 1.0)
+
+    def is_lopsided(self, count: int, scores: Array) -> bool:
+        """Whether so few of `count` rows lie beyond a rounded hinge that any sample of them is overfitted."""
+        share = self._minority(scores)
+        is_few = share < LOPSIDED and share * count < MINORITY_PER_UNKNOWN * self.width
+        return is_few and count > 1.5 * self.live_rows
+
+    def _minority(self, scores: Array) -> float:
+        """The share of rows on the emptier side of a rounded hinge."""
+        above = float(self.term.loss.slope(scores).mean())
+        return min(above, 1 - above)
 
     def soften(self, scores: Array) -> bool:
         """Rounds a hinge over a part of its scores' spread. False if it is about that sharp already."""
