@@ -25,9 +25,8 @@ from cvx_sa.compiler.slacks import Finder
 from cvx_sa.compiler.small import Assembly
 from cvx_sa.compiler.soft_labels import with_whole_labels
 from cvx_sa.compiler.start import start
-from cvx_sa.compiler.sums import FEW_ROWS
 from cvx_sa.compiler.terms import Draft
-from cvx_sa.compiler.trees import COMPLEX, DATA, DOMAIN, EXPECTATION, MATRIX, NOISY, Trees, operands
+from cvx_sa.compiler.trees import COMPLEX, DATA, DOMAIN, EXPECTATION, FEW_ROWS, MATRIX, NOISY, Trees, operands
 from cvx_sa.compiler.walk import Walk
 from cvx_sa.compiler.zero_limits import with_kinks
 from cvx_sa.model import Model, NoisyTerm, Term

@@ -18,7 +18,6 @@ from cvx_sa.compiler.found import Sum, Total
 from cvx_sa.compiler.functions import Product, RowFunction, Score
 from cvx_sa.compiler.indices import Draws, Index, Lane, along, lanes, put
 from cvx_sa.compiler.small import EXP, Block
-from cvx_sa.compiler.trees import FEW_ROWS as FEW_ROWS
 from cvx_sa.compiler.trees import is_matrix_product, kind
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
