@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -128,12 +129,22 @@ class _OrderedSum:
             self._change.notify_all()
 
 
+_current: ContextVar[Workers | None] = ContextVar("workers", default=None)
+
+
+def current_workers() -> Workers:
+    """The threads of the solve under way, for work between its passes."""
+    return _current.get() or Workers()
+
+
 @contextmanager
 def workers(threads: int, progress: bool = False) -> Iterator[Workers]:
     pool = ThreadPoolExecutor(threads - 1, thread_name_prefix="cvx_sa") if threads > 1 else None
+    token = _current.set(Workers(pool, threads))
     try:
         with serial_blas:
             yield Workers(pool, threads, progress)
     finally:
+        _current.reset(token)
         if pool is not None:
             pool.shutdown(cancel_futures=True)

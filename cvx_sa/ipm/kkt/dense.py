@@ -1,16 +1,20 @@
 """The Newton system for few unknowns: all but a few rows are eliminated into an n × n matrix."""
 
+from functools import reduce
+from operator import add
+
 import numpy as np
 import scipy.sparse as sp
-from scipy.linalg import blas
 
-from cvx_sa.arrays import Array, Matrix, dense, scale_rows
+from cvx_sa.arrays import Array, Matrix, dense, scale_rows, square
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT
 from cvx_sa.ipm.kkt.bordered import Bordered
 from cvx_sa.ipm.point import Point
+from cvx_sa.rows.threads import current_workers
 
 CHUNK_ENTRIES = 65_536  # a scaled chunk of rows stays in cache for its Gram product
+THREADED_WORK = 2e7  # multiplications that repay waking the other threads
 
 
 def gram(matrix: Matrix, weights: Array) -> Array:
@@ -18,16 +22,15 @@ def gram(matrix: Matrix, weights: Array) -> Array:
     if sp.issparse(matrix):
         return dense(matrix.T @ scale_rows(matrix, weights))
     (rows, columns), roots = matrix.shape, np.sqrt(weights)
-    lower, chunk = np.zeros((columns, columns), order="F"), max(CHUNK_ENTRIES // max(columns, 1), 256)
-    for start in range(0, rows * bool(columns), chunk):
-        scaled = matrix[start : start + chunk] * roots[start : start + chunk, None]
-        by_column = scaled.flags.f_contiguous  # either order reaches BLAS without a copy
-        blas.dsyrk(
-            1.0, scaled if by_column else scaled.T, 1.0, lower, by_column, lower=True, overwrite_c=True
-        )
-    result = lower + lower.T
-    result.flat[:: columns + 1] /= 2
-    return result
+    size = max(CHUNK_ENTRIES // max(columns, 1), min(columns, 512))  # enough to outweigh adding the results
+
+    def of_chunk(start: int) -> Array:
+        return square(matrix[start : start + size] * roots[start : start + size, None])
+
+    starts = range(0, max(rows, 1), size)
+    if rows * columns**2 < THREADED_WORK:
+        return reduce(add, map(of_chunk, starts))
+    return current_workers().sum(of_chunk, starts)
 
 
 def _add_at(M: Array, columns: Array, square: Array) -> None:
