@@ -19,6 +19,7 @@ from cvx_sa.ipm.program import Program, Solution, Status
 
 ROUNDS = 12
 FACES = 12  # in one round
+FAIR = 1e-7  # of a step's decrease: far from the optimum, rounding may bar the gap that was asked for
 
 
 class Bend(NamedTuple):
@@ -81,10 +82,13 @@ def _newton(
         fall = np.where((new == old) | (misses == 0), 0.0, (new - old) ** 2 / np.abs(new) * misses).sum()
         excess = tangents.G[rows] @ x + misses - tangents.h[rows]
         sizes = np.abs(program.h[rows]) + np.abs(program.G[rows]) @ program.magnitudes(x)
-        is_close = new @ misses + fall <= (gap or tol * abs(value)) and (excess <= tol * sizes).all()
-        if is_close and found.status == Status.OPTIMAL:
-            bound = found.dual_objective - old @ misses - fall
-            return replace(found, objective=value, dual_objective=bound, iterations=count)
+        bound, least = found.dual_objective - old @ misses - fall, FAIR * abs(value)
+        is_close = new @ misses + fall <= max(gap or tol * abs(value), least)
+        is_exact = found.status == Status.OPTIMAL or found.objective - found.dual_objective <= least
+        if is_close and is_exact and (excess <= tol * sizes).all():
+            return replace(
+                found, status=Status.OPTIMAL, objective=value, dual_objective=bound, iterations=count
+            )
     return None
 
 
