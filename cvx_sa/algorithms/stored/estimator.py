@@ -102,7 +102,7 @@ class Estimator:
             request_for(tracker, x, step, self.rows(tracker).count, refresh, live, self.rng)
             for tracker in self.trackers
         ]
-        known = {} if before is None else self._quadratics(requests, before)
+        known = {} if before is None else _unmoved(requests, before) | self._quadratics(requests, before)
         folded = self.fold({k: request for k, request in enumerate(requests) if k not in known})
         centre = Centre(self.model.small, x, requests, [(known | folded)[k] for k in range(len(requests))])
         if not centre.finite and before is None:
@@ -260,6 +260,15 @@ class Estimator:
                         old, value=value, gradient=old.gradient + change, magnitude=magnitude, hessian=None
                     )
         return known
+
+
+def _unmoved(requests: list[Request], before: Centre) -> dict[int, Summary]:
+    """A step that would only show its strain needs no pass if it is zero, as at the top of a path."""
+    return {
+        k: replace(old, strain=0.0, hessian=None)
+        for k, (request, old) in enumerate(zip(requests, before.summaries, strict=True))
+        if request.step is not None and not (request.step.any() or request.curvature_rows)
+    }
 
 
 def _column_sizes(term: Term, rows: Rows) -> Array:
