@@ -85,6 +85,14 @@ TABLES = {
         ["year", "educ", "babies", "preteen", "teens", "black", "female"],
         ["workstat", "region", "attend", "happy"],
     ),
+    "schooling": (("stevedata", "gss_abortion"), "educ", ["year", "age"], ["race", "sex", "partyid"]),
+    "health": (
+        ("stevedata", "mm_nhis"),
+        "inc",
+        ["fml", "hi", "nwhite", "age", "yedu", "famsize", "empl"],
+        ["hlth"],
+    ),
+    "stops": (("carData", "MplsStops"), "lat", ["long"], ["problem", "race", "gender", "policePrecinct"]),
 }
 
 

@@ -258,15 +258,15 @@ FAMILIES = {
 }
 
 VARIANTS = {
-    "another seed": Variant(rows=200_000, seed=501),
-    "100,000 rows": Variant(rows=100_000, seed=502),
-    "5,000,000 rows": Variant(rows=5_000_000, features=50, seed=503),
-    "10 features": Variant(rows=500_000, features=10, seed=504),
-    "500 features": Variant(rows=50_000, features=500, seed=505),
-    "heavy tails": Variant(rows=200_000, seed=506, heavy_tails=True),
-    "1% positives": Variant(rows=200_000, seed=507, rare_positives=True),
-    "badly scaled": Variant(rows=200_000, seed=508, badly_scaled=True),
-    "Fortran order": Variant(rows=200_000, seed=509, fortran=True),
+    "another seed": Variant(rows=200_000, seed=701),
+    "100,000 rows": Variant(rows=100_000, seed=702),
+    "5,000,000 rows": Variant(rows=5_000_000, features=50, seed=703),
+    "10 features": Variant(rows=500_000, features=10, seed=704),
+    "500 features": Variant(rows=50_000, features=500, seed=705),
+    "heavy tails": Variant(rows=200_000, seed=706, heavy_tails=True),
+    "1% positives": Variant(rows=200_000, seed=707, rare_positives=True),
+    "badly scaled": Variant(rows=200_000, seed=708, badly_scaled=True),
+    "Fortran order": Variant(rows=200_000, seed=709, fortran=True),
     **{name: Variant(table=name) for name in TABLES},
 }
 

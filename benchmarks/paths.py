@@ -114,7 +114,7 @@ def judge(instance, best):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--families", nargs="+", choices=PATHS, default=list(PATHS))
-    parser.add_argument("--rows", type=int, default=200_000)
+    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--cap-ratio", type=float, default=3, help="a peer's cap, over our time")
     settings = parser.parse_args(arguments)
     print_header(

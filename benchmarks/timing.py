@@ -14,6 +14,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from cvx_sa import SA_IPM
+from cvx_sa.algorithms.stored.verdicts import NO_MINIMISER
+from cvx_sa.report import Report
 
 REPEATS = 3
 QUICK = 0.5  # seconds; a quicker run is repeated, ours and a peer's alike, and its best time counts
@@ -40,6 +42,7 @@ class Solved:
     w: np.ndarray
     status: str
     passes: float
+    is_endless: bool  # whether it found that there is no finite minimiser
 
 
 def solve_cold(instance, solver=SA_IPM, repeats=REPEATS):
@@ -50,8 +53,9 @@ def solve_cold(instance, solver=SA_IPM, repeats=REPEATS):
     while len(runs) < repeats and not (runs and runs[0].seconds > QUICK):
         build_seconds, (problem, w) = timed(instance.problem)
         seconds, _ = timed(problem.solve, solver=solver)
-        passes = problem.solver_stats.extra_stats.passes if solver == SA_IPM else np.nan
-        runs.append(Solved(seconds, build_seconds, w.value, problem.status, passes))
+        report = problem.solver_stats.extra_stats if solver == SA_IPM else Report(passes=np.nan)
+        is_endless = report.message == NO_MINIMISER
+        runs.append(Solved(seconds, build_seconds, w.value, problem.status, report.passes, is_endless))
         del problem
     return min(runs, key=lambda run: run.seconds)
 
