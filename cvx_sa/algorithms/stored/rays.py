@@ -18,6 +18,7 @@ from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.losses.power import FallingPower
 from cvx_sa.model import Term
 
+FAR = 30  # Newton steps
 NOISE = 1e-7  # in a ray from the interior-point core
 ESCAPED = 1e-11, 1e-14  # and in an x that has run far, or has also drifted where no loss cares
 
@@ -55,7 +56,7 @@ def escape(estimator: Estimator, centre: Centre) -> Array | None:
     Steps that follow one multiply x again and again, so x itself comes to point along it.
     """
     endless = [k for k, tracker in enumerate(estimator.trackers) if _has_no_floor(tracker.original)]
-    if not (endless and (ray := _open_part(centre.small, centre.x)).any()):
+    if not (endless and (ray := _open_part(centre.small, centre.x, ESCAPED[0])).any()):
         return None
     for noise in ESCAPED:
         if _growth(estimator, centre, ray, noise) > noise:
@@ -78,18 +79,18 @@ def _has_no_floor(term: Term) -> bool:
     return term.bound is None and (is_root or isinstance(term.loss, NegativeLog))
 
 
-def _open_part(small: Program, x: Array) -> Array:
+def _open_part(small: Program, x: Array, noise: float) -> Array:
     """x without the unknowns that a penalty, a bound or a constraint keeps from growing for ever.
 
     Far larger terms that cancel in a constraint do not excuse a small one.
     """
     is_unbounded = np.isinf(np.where(x > 0, small.upper, small.lower))
-    ray, sizes = x * (is_unbounded & (small.P.diagonal() == 0) & (small.l1 == 0)), abs(sp.coo_array(small.G))
+    ray, sizes = x * (is_unbounded & (small.P.diagonal() == 0) & (small.l1 == 0)), abs(sp.csr_array(small.G))
     while len(small.h):
         terms = np.maximum.reduceat(sizes @ np.abs(ray), small.cones.starts())
         excess = small.cones.excess(-(small.G @ ray))
-        least = np.where(excess > ESCAPED[0] * terms, np.inf, 1e3 * excess).repeat(small.cones.sizes())
-        blocked = sizes.col[sizes.data * np.abs(ray[sizes.col]) < least[sizes.row]]
+        least = np.where(excess > noise * terms, np.inf, 1e3 * excess).repeat(small.cones.sizes())
+        blocked = sizes.indices[sizes.data * np.abs(ray[sizes.indices]) < least.repeat(np.diff(sizes.indptr))]
         if not ray[blocked].any():
             break
         ray[blocked] = 0
@@ -129,14 +130,24 @@ def _typical_move(estimator: Estimator, centre: Centre, k: int, move: Array) -> 
     return float(np.abs(move) @ np.sqrt(np.diag(estimator.gram(centre, k)) / estimator.trackers[k].all_rows))
 
 
-def has_endless_tail(estimator: Estimator, proposal: Proposal) -> bool:
-    """Each Newton step divides an exponential tail by e. On a power's tail the steps themselves grow."""
-    return _falls_far_beyond(estimator, proposal, 1e9 if _has_slow_tail(estimator) else 30)
+def down_the_tail(estimator: Estimator, proposal: Proposal) -> Centre | None:
+    """A point far along the step that is no worse, if nothing would stop it going on for ever.
+
+    Each Newton step divides an exponential tail by e. On a power's tail the steps themselves grow.
+    """
+    small, move = proposal.centre.small, proposal.move
+    return _fall_beyond(
+        estimator,
+        proposal,
+        (1e9 if _has_slow_tail(estimator) else FAR) * _open_part(small, move, NOISE),
+        refresh=True,
+    )
 
 
 def falls_without_limit(estimator: Estimator, proposal: Proposal) -> bool:
     """As a logarithm does, although along no ray does it fall at a steady rate."""
-    return _has_slow_tail(estimator) and _falls_far_beyond(estimator, proposal, 1e15, 10 * proposal.decrease)
+    move, by = 1e15 * proposal.move, 10 * proposal.decrease
+    return _has_slow_tail(estimator) and _fall_beyond(estimator, proposal, move, by) is not None
 
 
 def _has_slow_tail(estimator: Estimator) -> bool:
@@ -144,23 +155,21 @@ def _has_slow_tail(estimator: Estimator) -> bool:
     return any(getattr(tracker.original.loss, "positive_domain", False) for tracker in estimator.trackers)
 
 
-def _falls_far_beyond(estimator: Estimator, proposal: Proposal, steps: float, by: float = 0.0) -> bool:
-    """Whether the merit is lower after many times a Newton step, which it cannot be near a minimiser."""
+def _fall_beyond(
+    estimator: Estimator, proposal: Proposal, move: Array, by: float = 0.0, refresh: bool = False
+) -> Centre | None:
+    """The end of many times a Newton step, if the merit is lower there. Near a minimiser it cannot be."""
     centre, prices = proposal.centre, proposal.prices
-    far = centre.x + steps * proposal.move
-    if centre.small.violation(far) > 1e-6:
-        return False
-    trial = estimator.evaluate(far, before=centre)
+    if not move.any() or centre.small.violation(centre.x + move) > 1e-6:
+        return None
+    trial = estimator.evaluate(centre.x + move, refresh, centre)
     pairs = zip(trial.summaries, centre.summaries, strict=True)
-    if any(after.excess > now.excess for after, now in pairs):
-        return False
-    if trial.strain < 0.5:  # the step moves no score
-        return False
-    if any(
-        excess > centre.excesses[bound] + 1e-8 * centre.scales[bound]
-        for bound, excess in trial.excesses.items()
-    ):
-        return False
+    breaks_rows = any(after.excess > now.excess + 1e-10 * now.typical_score for after, now in pairs)
+    breaks_sums = any(
+        excess > centre.excesses[j] + 1e-8 * centre.scales[j] for j, excess in trial.excesses.items()
+    )
+    if breaks_rows or breaks_sums or trial.strain < 0.5:  # the last if it moves no score
+        return None
     # So far out, rounding alone can make a fall.
     least_fall = by + trial.merit_rounding(prices) if by else -centre.merit_rounding(prices)
-    return trial.merit(prices) <= centre.merit(prices) - least_fall
+    return trial if trial.merit(prices) <= centre.merit(prices) - least_fall else None

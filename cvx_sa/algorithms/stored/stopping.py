@@ -70,8 +70,11 @@ class Judge:
         )
 
     def is_close(self, centre: Centre) -> bool:
-        """Whether little is left to gain, even if that is much for an objective that is falling to zero."""
-        return self.estimate(centre) <= max(self.tolerance(centre), (self.tol or 1e-12) * self.scale)
+        return self.estimate(centre) <= self.nearness(centre)
+
+    def nearness(self, centre: Centre) -> float:
+        """A gain that is little, even if it is much for an objective that is falling to zero."""
+        return max(self.tolerance(centre), (self.tol or 1e-12) * self.scale)
 
     def is_nearly_solved(self, centre: Centre) -> bool:
         allowed = 1e-5 * centre.size + 1e3 * self.rounding(centre)

@@ -11,8 +11,9 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.edges import ON_THE_EDGE, moved_inside
 from cvx_sa.algorithms.stored.feasibility import domains_of
 from cvx_sa.algorithms.stored.proposal import Proposal
-from cvx_sa.algorithms.stored.rays import escape, falls_without_limit, has_endless_tail
+from cvx_sa.algorithms.stored.rays import escape, falls_without_limit
 from cvx_sa.algorithms.stored.stopping import Judge
+from cvx_sa.algorithms.stored.tails import gap_by_tangents, is_at_bottom, is_endless
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.doubts import rounds_off_constants
 from cvx_sa.ipm.program import Status
@@ -60,12 +61,24 @@ class Verdicts:
 
     def _endless_fall(self, centre: Centre, proposal: Proposal, steps: int, ratio: float) -> Result | None:
         """Steps stay slow while scores keep moving, if the objective only nears its infimum or has none."""
-        estimator = self.judge.estimator
-        if ratio < 1 and self.judge.is_close(centre) and has_endless_tail(estimator, proposal):
-            return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
+        judge, estimator = self.judge, self.judge.estimator
+        if judge.is_close(centre):
+            if ratio < 1 and is_endless(judge, proposal):
+                return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
+            if (result := self._on_a_held_tail(centre, proposal)) is not None:
+                return result
+            if is_at_bottom(proposal):
+                return self.result(Status.INACCURATE, centre, proposal, ROUNDED)
         if steps % 8 == 0 and falls_without_limit(estimator, proposal):
             return outcome.unbounded(estimator, proposal.move, proposal.step.duals)
         return None
+
+    def _on_a_held_tail(self, centre: Centre, proposal: Proposal) -> Result | None:
+        if centre.relies_on_extension or (gap := gap_by_tangents(self.judge, proposal)) is None:
+            return None
+        result = self.result(Status.OPTIMAL, centre, proposal)
+        result.report.gap = gap
+        return result
 
     def short_of_tolerance(self, centre: Centre, proposal: Proposal) -> Result:
         """When the steps can do no more. Until then, an x that seems to escape may yet meet a faint limit."""

@@ -1,0 +1,72 @@
+"""Exponential tails that seem endless and are not, and some that are."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+
+from benchmarks.random_models import RandomModel, draw_recipe, judge
+from cvx_sa import SA_IPM
+
+
+def sample():
+    """The first three rows are of class 0 and have no events."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 3))
+    classes = np.argmax(X + rng.gumbel(size=X.shape), axis=1)
+    counts = rng.poisson(np.exp(-X[:, 0] / 2))
+    classes[:3] = counts[:3] = 0
+    return X, classes, counts
+
+
+def fit(name, X, classes, counts, ridge=0.0, box=None):
+    scores = (3,) if name == "multinomial" else ()
+    w = cp.Variable((X.shape[1], *scores), bounds=box and [-box, box])
+    z = X @ w + cp.Variable((1, *scores))
+    losses = {
+        "logistic": lambda: cp.logistic(cp.multiply(np.sign(classes - 0.5), z)),
+        "poisson": lambda: cp.exp(z) - cp.multiply(counts, z),
+        "multinomial": lambda: cp.log_sum_exp(z, axis=1) - cp.sum(cp.multiply(np.eye(3)[classes], z), axis=1),
+    }[name]()
+    return cp.Problem(cp.Minimize(cp.sum(losses) / 300 + ridge * cp.sum_squares(w)))
+
+
+def assert_reaches_the_fit_without_three_rows(problem, name, ridge=0.0):
+    rest = fit(name, *(each[3:] for each in sample()), ridge)
+    expected = rest.solve(cp.CLARABEL, tol_gap_abs=1e-9, tol_gap_rel=1e-9)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=2e-8)
+    assert problem.status == cp.OPTIMAL
+    assert problem.solver_stats.extra_stats.gap <= 1e-8 * expected
+
+
+NAMES = "logistic", "poisson", "multinomial"
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("code", "ridge"), [(999_999_999, 0.0), (1e12, 0.0), (999_999_999, 1e-3)])
+def test_a_code_for_missing_values_is_no_separation(name, code, ridge):
+    X, *targets = sample()
+    X[:3, 0] = code
+    assert_reaches_the_fit_without_three_rows(fit(name, X, *targets, ridge), name, ridge)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_gain_behind_a_bottomless_tail_is_not_called_optimal():
+    X, *targets = sample()
+    X[:3, 0] = np.finfo(np.float32).max
+    problem = fit("logistic", X, *targets, box=5)
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL_INACCURATE
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("held", [{"box": 5}, {"ridge": 1e-12}])
+def test_bounds_or_a_ridge_give_a_separated_category_a_minimiser(name, held):
+    X, *targets = sample()
+    X = np.c_[X, 1e3 * (np.arange(300) < 3)]
+    assert_reaches_the_fit_without_three_rows(fit(name, X, *targets, **held), name)
+    with pytest.warns(UserWarning, match="no finite minimiser"):
+        fit(name, X, *targets).solve(solver=SA_IPM)
+
+
+def test_separation_is_named_beside_row_constraints_that_bind():
+    assert judge(RandomModel(draw_recipe(901077)), SA_IPM).solved
