@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
+from cvx_sa.algorithms import wide
 
 
 def sample():
@@ -47,6 +48,17 @@ def test_a_code_for_missing_values_is_no_separation(name, code, ridge):
     X, *targets = sample()
     X[:3, 0] = code
     assert_reaches_the_fit_without_three_rows(fit(name, X, *targets, ridge), name, ridge)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_code_for_missing_values_in_wide_data(monkeypatch, name):
+    monkeypatch.setattr(wide, "is_wide", lambda model: True)
+    X, *targets = sample()
+    X[:3, 0] = 1e12
+    assert_reaches_the_fit_without_three_rows(fit(name, X, *targets, 1e-3), name, 1e-3)
+    monkeypatch.setattr(wide, "LARGEST_MATRIX", 0)
+    with pytest.warns(UserWarning, match="code for missing values"):
+        fit(name, X, *targets, 1e-3).solve(solver=SA_IPM)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

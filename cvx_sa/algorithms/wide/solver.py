@@ -17,7 +17,7 @@ from cvx_sa.algorithms.wide.newton import Newton
 from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.algorithms.wide.sums import KinkedSum
 from cvx_sa.algorithms.wide.suspects import suspects
-from cvx_sa.algorithms.wide.verdicts import Probe, is_ray, leeway, loose_unknowns, weakly_held
+from cvx_sa.algorithms.wide.verdicts import Probe, hides_gain, is_ray, leeway, loose_unknowns, weakly_held
 from cvx_sa.algorithms.wide.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Duals, Status
@@ -30,6 +30,7 @@ from cvx_sa.rows.threads import workers
 NEARLY = 1e-5  # an error below this is inaccurate, and one above it a failure
 UNHELD = 1e12  # a leeway that reaches what is left of a column when six digits cancel
 STALLED = "The steps stopped making progress short of the tolerance."
+HUGE_ENTRIES = " A few entries of a column dwarf its others, as a code for missing values would."
 OFF_CENTRE = " A column's mean is about {:.0e} times its spread: subtract it from the column."
 
 
@@ -101,14 +102,20 @@ def _status(
         return Status.LIMIT, "A budget or the callback ended the solve.", found.gap
     if found.violation > NEARLY:
         return Status.FAILED, "No point met the constraints on the rows. They may be infeasible.", np.inf
-    point, loose = found.point, loose_unknowns(objective, found.point)
+    point, loose, weak = (
+        found.point,
+        loose_unknowns(objective, found.point),
+        weakly_held(objective, found.point),
+    )
+    if hides_gain(objective, point, found.residual, weak, max(tol, STORED_TOL) * found.scale):
+        return Status.INACCURATE, STALLED + HUGE_ENTRIES, np.inf
     probe = Probe(objective, point, found.residual, loose, kept)
     if probe.is_separated():
         return Status.INACCURATE, NO_MINIMISER, found.gap
     advice = OFF_CENTRE.format(objective.off_centre) if objective.off_centre > 1e3 else ""
     if found.error > NEARLY:
         return Status.FAILED, STALLED + advice, np.inf
-    if not np.array_equal(weak := weakly_held(objective, point), loose):
+    if not np.array_equal(weak, loose):
         probe = Probe(objective, point, found.residual, weak, kept)
     if probe.fall() > max(found.gap, tol * found.scale):
         return Status.INACCURATE, STALLED + advice, np.inf

@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from cvx_sa.algorithms.wide.hessian import Hessian, Preconditioners
+from cvx_sa.algorithms.wide.layout import column_norms
 from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.algorithms.wide.sums import SmoothSum
 from cvx_sa.arrays import Array
 
 NOISE = 1e-9  # in a ray
 WEAK = 1e8  # a leeway
+FADED = 1e-6  # the share of a column's squares that is in rows with curvature
 FAR = 30  # Newton steps, each of which divides an exponential tail by e
 
 
@@ -32,6 +34,34 @@ def leeway(objective: Objective, point: Point) -> Array:
 def weakly_held(objective: Objective, point: Point) -> Array:
     """Those that are off their kinks and bounds, and may go far."""
     return np.flatnonzero(objective.is_free(point.x) & (leeway(objective, point) > WEAK))
+
+
+def hides_gain(objective: Objective, point: Point, residual: Array, weak: Array, least: float) -> bool:
+    """Whether some unknown gains this much by a short move, in the units of the rows that have curvature.
+
+    Huge entries in a few rows, such as a code for a missing value, set their column's unit in the metric.
+    Once those rows are far down a tail, the slope of all the others looks like nothing in it.
+    """
+    if not (len(weak) and _tailed(objective)):
+        return False
+    curved = np.zeros(len(weak))
+    for each, z in zip(objective.sums, objective.scores(point.x), strict=True):
+        bend = each.curvature(z)
+        rows = bend.traces > 0.01 * bend.traces.mean()
+        curved += each.typical_curvature(z) * column_norms(each.design.on_unknowns(weak), each.weight * rows)
+    is_faded = (curved > 0) & (curved < FADED * objective.metric[weak])
+    for j, curvature in zip(weak[is_faded], curved[is_faded], strict=True):
+        x = point.x.copy()
+        x[j] -= np.sign(residual[j]) * np.sqrt(least / curvature)
+        if objective.at(objective.inside(x)).merit < point.merit - least:
+            return True
+    return False
+
+
+def _tailed(objective: Objective) -> list[int]:
+    return [
+        k for k, each in enumerate(objective.sums) if isinstance(each, SmoothSum) and each.loss.asymptotic
+    ]
 
 
 class Probe:
@@ -57,8 +87,7 @@ class Probe:
 
         Near a minimiser the step moves no score by much. On an exponential tail it moves some by 1.
         """
-        sums = self.objective.sums
-        tailed = [k for k, each in enumerate(sums) if isinstance(each, SmoothSum) and each.loss.asymptotic]
+        tailed = _tailed(self.objective)
         if not tailed or not len(self.loose):
             return False
         rounding = 1e-15 * self.objective.reach(self.point)
