@@ -9,7 +9,13 @@ import numpy as np
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.stored.basis import Basis
 from cvx_sa.algorithms.stored.edges import moved
-from cvx_sa.algorithms.stored.faint import blind_direction, faint_in_constraints, faint_in_data, moves_scores
+from cvx_sa.algorithms.stored.faint import (
+    Faint,
+    blind_direction,
+    faint_in_constraints,
+    faint_in_data,
+    moves_scores,
+)
 from cvx_sa.algorithms.stored.small import projection
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.algorithms.stored.verdicts import OUT_OF_BUDGET, ROUNDED
@@ -48,50 +54,91 @@ class Rebased:
 
 
 @dataclass
+class Lookout:
+    """Examines all rows for faint columns, at most once, if a metric is blind to a move of the scores."""
+
+    model: Model
+    monitor: Monitor
+    pool: Workers
+    faint: list[Faint] | None = None  # until it has looked
+    examined: int = 0  # rows; they are counted last, so that a budget goes to the steps
+    reached: Array | None = None  # by the samples
+
+    def inspect(self, trackers: list[Tracker], x: Array) -> None:
+        self.reached = x
+        if self.monitor.stopped:
+            raise BudgetEnded
+        if self.faint is None and any(map(self._is_suspect, trackers)):
+            self.look()
+
+    def look(self) -> None:
+        rows = sum(cast(Rows, term.rows).count for term in self.model.terms)
+        self.examined += rows
+        self.faint = faint_in_data(self.model, np.arange(self.model.small.size), self.pool)
+        if self.faint and self.monitor.rows_left >= LEAST_PASSES * rows:
+            raise BetterBasis
+
+    def _is_suspect(self, tracker: Tracker) -> bool:
+        if tracker.all_rows * tracker.term.scores <= tracker.width:  # its metric is singular in any case
+            return True
+        if (blind := blind_direction(tracker)) is None:
+            return False
+        self.examined += tracker.all_rows
+        return moves_scores(tracker.term, *blind, self.pool)
+
+
+@dataclass(frozen=True)
 class Rebasing:
     model: Model
     monitor: Monitor
     pool: Workers
-    has_looked: bool = False
-    examined: int = 0  # rows; they are counted last, so that a budget goes to the steps
-    better: Basis | None = None
-    reached: Array | None = None  # by the samples, in the model's own basis
 
     def solve(self, search: Solver, previous: Result | None) -> Result:
         if self.model.terms:
             first, settled = self._minding_the_data(search, previous), {Status.LIMIT, Status.OPTIMAL}
         else:
             first, settled = search(self.model, previous, None), {Status.LIMIT}
-        if self.examined:
-            self.monitor.visit_regardless(self.examined)
         return first if first.status in settled else self._minding_the_constraints(search, first)
 
     def _minding_the_data(self, search: Solver, previous: Result | None) -> Result:
-        """All rows are examined only if a metric is blind to a move of the scores, or the search fails."""
         kept = None if previous is None else previous.memory
         if isinstance(kept, Rebased) and kept.basis.fits(self.model):
-            basis, previous = kept.basis, kept.result
-        else:
-            try:
-                result = search(self.model, previous, self._inspect)
-                is_stuck = result.status == Status.FAILED or result.report.message == ROUNDED
-                if is_stuck and not (self.has_looked or self.monitor.stopped):
-                    self._look_for_faint_columns()
-                if self.better is None:
-                    return result
-                if result.status in (Status.OPTIMAL, Status.INACCURATE, Status.LIMIT):
-                    result.report.gap, result.report.message = np.inf, OUT_OF_BUDGET
-                    return replace(result, status=Status.LIMIT, memory=None)
-            except BetterBasis:
-                pass
-            basis = cast(Basis, self.better)
+            return self._in_basis(kept.basis, search, kept.result, None)
+        lookout = Lookout(self.model, self.monitor, self.pool)
+        if (result := self._as_given(search, previous, lookout)) is None:
+            basis = Basis.of(self.model, cast(list[Faint], lookout.faint))
             previous = previous and replace(previous, x=basis.point(previous.x), memory=None)
+            result = self._in_basis(basis, search, previous, lookout.reached)
+        if lookout.examined:
+            self.monitor.visit_regardless(lookout.examined)
+        return result
+
+    def _as_given(self, search: Solver, previous: Result | None, lookout: Lookout) -> Result | None:
+        """None if it needs a better basis. A search that is stuck is one more reason to look for that."""
+        try:
+            result = search(self.model, previous, lookout.inspect)
+            is_stuck = result.status == Status.FAILED or result.report.message == ROUNDED
+            if is_stuck and lookout.faint is None and not self.monitor.stopped:
+                lookout.look()
+        except BetterBasis:
+            return None
+        if not lookout.faint:
+            return result
+        if result.status not in (Status.OPTIMAL, Status.INACCURATE, Status.LIMIT):
+            return None
+        result.report.gap, result.report.message = np.inf, OUT_OF_BUDGET
+        return replace(result, status=Status.LIMIT, memory=None)
+
+    def _in_basis(
+        self, basis: Basis, search: Solver, previous: Result | None, reached: Array | None
+    ) -> Result:
+        """If a budget allows no step, the answer is the point that was reached before."""
         rewritten, steps = basis.rewritten(self.model), len(self.monitor.report.history)
         found = search(rewritten, previous, None)
         is_unmoved = found.status == Status.LIMIT and len(self.monitor.report.history) == steps
-        if is_unmoved and self.reached is not None:
-            step = projection(self.model.small, self.reached)
-            found = replace(found, x=basis.point(step.x if step else self.reached))
+        if is_unmoved and reached is not None:
+            step = projection(self.model.small, reached)
+            found = replace(found, x=basis.point(step.x if step else reached))
         return replace(self._restored(basis, rewritten, found), memory=Rebased(basis, found))
 
     def _minding_the_constraints(self, search: Solver, first: Result) -> Result:
@@ -111,31 +158,6 @@ class Rebasing:
             return self._restored(basis, rewritten, second)
         report.gap, report.message = gap, message
         return first
-
-    def _inspect(self, trackers: list[Tracker], x: Array) -> None:
-        self.reached = x
-        if self.monitor.stopped:
-            raise BudgetEnded
-        for tracker in trackers:
-            if not self.has_looked and self._is_suspect(tracker):
-                self._look_for_faint_columns()
-
-    def _is_suspect(self, tracker: Tracker) -> bool:
-        if tracker.all_rows * tracker.term.scores <= tracker.width:  # its metric is singular in any case
-            return True
-        if (blind := blind_direction(tracker)) is None:
-            return False
-        self.examined += tracker.all_rows
-        return moves_scores(tracker.term, *blind, self.pool)
-
-    def _look_for_faint_columns(self) -> None:
-        self.has_looked = True
-        rows = sum(cast(Rows, term.rows).count for term in self.model.terms)
-        self.examined += rows
-        if faint := faint_in_data(self.model, np.arange(self.model.small.size), self.pool):
-            self.better = Basis.of(self.model, faint)
-            if self.monitor.rows_left >= LEAST_PASSES * rows:
-                raise BetterBasis
 
     def _restored(self, basis: Basis, rewritten: Model, found: Result) -> Result:
         scale = found.memory.scale if isinstance(found.memory, Memory) else 0.0

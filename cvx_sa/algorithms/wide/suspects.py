@@ -31,7 +31,7 @@ def _parallel(sample: Matrix) -> Array:
     """The columns that are nearest to another. One that is mostly zeros has too few entries to tell."""
     full = np.flatnonzero(4 * (sample != 0).sum(axis=0) > FEW_SAMPLE_ROWS)
     columns, cosines = dense(sample[:, full]), np.zeros(len(full))
-    columns /= np.linalg.norm(columns, axis=0)
+    columns = (columns / np.linalg.norm(columns, axis=0)).astype(np.float32)
     for start in range(0, len(full), SLAB):
         slab = np.abs(columns[:, start : start + SLAB].T @ columns)
         np.fill_diagonal(slab[:, start:], 0)
