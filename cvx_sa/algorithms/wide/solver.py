@@ -6,9 +6,7 @@ import numpy as np
 
 from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.step.subproblem import nearest_feasible
-from cvx_sa.algorithms.stored.basis import Basis
-from cvx_sa.algorithms.stored.faint import faint_in_data
-from cvx_sa.algorithms.stored.rebasing import MOST_TIES, restored
+from cvx_sa.algorithms.stored.rebasing import restored
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.verdicts import NO_MINIMISER
 from cvx_sa.algorithms.wide.hessian import Preconditioners
@@ -16,8 +14,8 @@ from cvx_sa.algorithms.wide.loop import Budget, Measured, better, measure, minim
 from cvx_sa.algorithms.wide.newton import Newton
 from cvx_sa.algorithms.wide.objective import Objective, Point
 from cvx_sa.algorithms.wide.sums import KinkedSum
-from cvx_sa.algorithms.wide.suspects import suspects
-from cvx_sa.algorithms.wide.verdicts import Probe, hides_gain, is_ray, leeway, loose_unknowns, weakly_held
+from cvx_sa.algorithms.wide.suspects import better_basis, unheld
+from cvx_sa.algorithms.wide.verdicts import Probe, hides_gain, is_ray, loose_unknowns, weakly_held
 from cvx_sa.algorithms.wide.warm import Memory
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Duals, Status
@@ -28,7 +26,6 @@ from cvx_sa.report import Report, Result, TermResult
 from cvx_sa.rows.threads import workers
 
 NEARLY = 1e-5  # an error below this is inaccurate, and one above it a failure
-UNHELD = 1e12  # a leeway that reaches what is left of a column when six digits cancel
 STALLED = "The steps stopped making progress short of the tolerance."
 HUGE_ENTRIES = " A few entries of a column dwarf its others, as a code for missing values would."
 OFF_CENTRE = " A column's mean is about {:.0e} times its spread: subtract it from the column."
@@ -42,32 +39,18 @@ def solve_without_matrix(model: Model, options: Options, previous: Result | None
     guess = previous.x if previous and previous.status in (Status.OPTIMAL, Status.LIMIT) else model.start
     with workers(options.threads) as pool, np.errstate(all="ignore"):
         objective = Objective(model, pool, memory.tables, memory.layouts)
-        weak = np.flatnonzero(~(leeway(objective, objective.origin) < UNHELD))
-        basis = (
-            None if memory.has_examined(objective, weak) else _better_basis(model, objective, weak, budget)
-        )
-        if basis is None:
+        weak = unheld(objective)
+        if memory.has_examined(objective, weak) or not (
+            basis := better_basis(model, objective, weak, budget)
+        ):
             found = _solve(model, objective, memory, guess, budget)
-            return replace(
-                found,
-                memory=found.memory and replace(found.memory, earlier=previous and previous.x, examined=weak),
-            )
-        rewritten, memory = basis.rewritten(model), Memory(objective.tables, objective.layouts)
-        objective = Objective(rewritten, pool, memory.tables, {})
+            left = found.memory and replace(found.memory, earlier=previous and previous.x, examined=weak)
+            return replace(found, memory=left)
+        rewritten, left = basis.rewritten(model), Memory(objective.tables, objective.layouts)
+        objective = Objective(rewritten, pool, left.tables, {})
         found = _solve(rewritten, objective, Memory(), None if guess is None else basis.point(guess), budget)
-        return replace(
-            restored(basis, model, rewritten, found, objective.origin.size, options, pool), memory=memory
-        )
-
-
-def _better_basis(model: Model, objective: Objective, weak: Array, budget: Budget) -> Basis | None:
-    if not len(among := suspects(objective, weak)):
-        return None
-    budget.monitor.visit_regardless(budget.rows)
-    if not (faint := faint_in_data(model, among, objective.pool)):
-        return None
-    basis = Basis.of(model, faint)
-    return basis if len(basis.tied) <= MOST_TIES else None
+        found = restored(basis, model, rewritten, found, objective.origin.size, options, pool)
+        return replace(found, memory=left)
 
 
 def _solve(model: Model, objective: Objective, memory: Memory, guess: Array | None, budget: Budget) -> Result:
