@@ -118,6 +118,10 @@ class Chunk:
         values += (self.tilt * z).sum(axis=0) if z.ndim == 2 else self.tilt * z
         return values, self.term.loss.tilted(slopes, self.weight, self.tilt)
 
+    def balancing_slopes(self) -> Array:
+        """The loss's slope at which each row's share is least, such as a Poisson row's count."""
+        return -np.divide(self.tilt, np.where(self.weight > 0, self.weight, np.inf))
+
     def jacobian(self, factors: Array) -> Matrix:
         """Row i is the gradient in θ of factors_i·z_i."""
         return self._assemble(np.atleast_2d(factors), None)[0]

@@ -88,6 +88,10 @@ class SmoothLoss(Loss):
     def curvature(self, z: Array) -> Any:
         """The second derivative, or a `Curvature` for several scores."""
 
+    def chord(self, z: Array, slope: Array | float) -> Array:
+        """A curvature with which a Newton step does not overshoot where the loss has that slope."""
+        return self.curvature(z)
+
     def recession(self, move: Array) -> Array:
         left, right = self.end_slopes
         return np.where(move < 0, left, np.where(move > 0, right, 0.0)) * move

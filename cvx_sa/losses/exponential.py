@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import exprel
 
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import SmoothLoss
@@ -23,3 +24,8 @@ class Exponential(SmoothLoss):
     def value_and_slope(self, z: Array) -> tuple[Array, Array]:
         value = np.exp(z)
         return value, value
+
+    def chord(self, z: Array, slope: Array | float) -> Array:
+        """(slope − exp z) / (log slope − z), for rows that have to rise."""
+        top = np.fmax(np.log(slope), z)
+        return np.exp(top) * exprel(z - top)

@@ -37,6 +37,9 @@ class Extended(FusedLoss):
     def curvature(self, z: Array) -> Array:
         return self.inner.curvature(np.clip(z, self.low, self.high))
 
+    def chord(self, z: Array, slope: Array | float) -> Array:
+        return self.inner.chord(np.clip(z, self.low, self.high), slope)
+
     def recession(self, move: Array) -> Array:
         return self.inner.recession(move)
 
@@ -81,4 +84,11 @@ def widened(loss: Loss, least: float, greatest: float) -> Loss:
     if greatest > loss.high:
         # The exponential has, at high + log1p(excess), the slope that its extension has at the greatest.
         return replace(loss, high=min(loss.high + np.log1p(greatest - loss.high) + 2, LAST_CEILING))
+    return loss
+
+
+def reaching(loss: Loss, slope: float) -> Loss:
+    """An exponential's extension, with a higher ceiling if it would get that slope only far beyond its own."""
+    if isinstance(loss, Extended) and slope > np.exp(loss.high + 1):
+        return replace(loss, high=min(np.log(slope) + FIRST_CEILING, LAST_CEILING))
     return loss

@@ -69,6 +69,7 @@ class Caution:
     def failed(self, proposal: Proposal, attempt: int) -> None:
         for tracker in self.trackers:
             tracker.even = False  # the sample may have missed a row that matters
+            tracker.use_chords()
         if attempt == 1 and proposal.samples_kinks:
             self.sample_along(proposal.move)
         if attempt == (1 if self.estimator.stage.final else 3):
@@ -84,6 +85,8 @@ class Caution:
 
     def damp(self, least: float = 1.0) -> bool:
         """False if the damping is as large as it may be."""
+        for tracker in self.trackers:
+            tracker.use_chords()
         before, self.damping = self.damping, min(max(10 * self.damping, least), MOST_DAMPING)
         return self.damping > before
 

@@ -128,7 +128,8 @@ class Estimator:
             raise OverflowError("The model overflows at its starting point. Rescale the data.")
         self.accept(centre)
         dropped = list(map(Tracker.drops_coarse_metric, self.trackers, centre.requests))
-        return self.restart(x) if any(dropped) else centre
+        outgrown = list(map(Tracker.outgrows_ceiling, self.trackers, centre.summaries))
+        return self.restart(x) if any(dropped + outgrown) else centre
 
     def with_live_rows(self, centre: Centre) -> Centre:
         """The centre, folded again if its pass chose no live rows and they are needed after all."""

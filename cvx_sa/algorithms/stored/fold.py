@@ -12,7 +12,7 @@ from cvx_sa.algorithms.stored.live import Candidates
 from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, SmoothLoss
-from cvx_sa.losses.extension import score_range
+from cvx_sa.losses.extension import Extended, score_range
 from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Part
@@ -42,6 +42,7 @@ class Summary:
     strain: float = 0.0
     least: float = np.inf  # the range of an extended loss's arguments
     greatest: float = -np.inf
+    balancing_slope: float = 0.0  # the largest, for an exponential
 
     def __add__(self, other: "Summary") -> "Summary":
         return Summary(
@@ -59,6 +60,7 @@ class Summary:
             max(self.strain, other.strain),
             min(self.least, other.least),
             max(self.greatest, other.greatest),
+            max(self.balancing_slope, other.balancing_slope),
         )
 
     def scaled(self, factor: float) -> "Summary":
@@ -116,6 +118,8 @@ def _fold_term(request: Request, total_rows: int, batch: Batch, start: int) -> S
     z = chunk.scores(request.theta)
     found = _sums(request, chunk, z)
     found["least"], found["greatest"] = score_range(loss, z)
+    if isinstance(loss, Extended) and loss.inner.explosive and request.step is None:
+        found["balancing_slope"] = float(chunk.balancing_slopes().max())
     if isinstance(loss, Nonpositive):
         found["excess"] = max(float(z.max()), 0.0)
     if request.step is not None and isinstance(loss, SmoothLoss):

@@ -79,6 +79,7 @@ class Proposer:
             return Proposal(centre, live, step, multipliers, np.inf, False, guessed, conclusive)
         self._warm = step
         damped = bool(self.caution.damping) and any(local.hessian is not None for local in locals_)
+        damped |= any(tracker.chordal for tracker in trackers)
         # A limit with room to spare has no say in the bound.
         idle = {j for j, price in step.multipliers.items() if price * centre.scales[j] <= (gap or 0.0)}
         priced = (rows for k, rows in live.items() if trackers[k].term.bound not in idle)

@@ -44,7 +44,10 @@ def request_for(
     final = count == tracker.all_rows
     tied_rows = max(TIES_PER_LIVE_ROW[tracker.keeps_ties] * live_rows, TIED_ENTRIES // tracker.width)
     curvature_rows = _curvature_rows(tracker, count, final) if tracker.smooth or live_rows else 0.0
-    if not _wants_metric(tracker, refresh, step is None, curvature_rows, count):
+    chordal = tracker.chord_steps > 0
+    if not (chordal or tracker.chordal) and not _wants_metric(
+        tracker, refresh, step is None, curvature_rows, count
+    ):
         curvature_rows = 0.0
     sampling = 0 < curvature_rows < count or 0 < live_rows < count
     sketched = not tracker.even and (sampling or (not final and (curvature_rows or tracker.quadratic)))
@@ -55,11 +58,14 @@ def request_for(
         _sketch(tracker, count, rng) if sketched and tracker.metric is not None else None,
         curvature_rows,
         single=_single_will_do(tracker, count, whole=final and curvature_rows == np.inf),
+        chordal=chordal,
         live_rows=live_rows,
         tied_rows=tied_rows,
         summand=float(np.max(np.abs(theta) * tracker.column_sizes)),
         steepness=steepness,
-        step=term.coefficients @ step if step is not None and tracker.asymptotic and final else None,
+        step=term.coefficients @ step
+        if step is not None and tracker.asymptotic and (final or chordal)
+        else None,
     )
 
 

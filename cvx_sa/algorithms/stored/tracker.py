@@ -13,7 +13,8 @@ from cvx_sa.algorithms.stored.fold import Summary
 from cvx_sa.algorithms.stored.stages import Stage
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
-from cvx_sa.losses.extension import extended, needs_extension
+from cvx_sa.losses.exponential import Exponential
+from cvx_sa.losses.extension import extended, needs_extension, reaching
 from cvx_sa.losses.huber import Huber, SharpHuber
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.losses.rounding import Rounded
@@ -28,6 +29,8 @@ SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less th
 LOPSIDED = 0.035  # of the rows on one side of a hinge; the pilot then has half as many as unknowns
 MINORITY_PER_UNKNOWN = 20  # with more such rows, their density is the better guide
 LIVE_PER_MINORITY = 3
+CHORD_STEPS = 8
+ARRIVED = 1.0  # a move of the scores, below which a chord is no better than the curvature
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Tracker:
     approaching: bool = False  # whether a hinge is stood in for by its density
     density: Density | None = None
     steepness: float = 1.0
+    chord_steps: int = 0  # how many more metrics may be made of chords
+    chordal: bool = False  # whether this one is
     keeps_ties: bool = False
     pinned: Array = field(default_factory=lambda: np.arange(0))  # row constraints that stay live
     missed: Array | None = None  # a direction in θ along which the live rows were too few
@@ -68,6 +73,10 @@ class Tracker:
     @property
     def asymptotic(self) -> bool:
         return isinstance(self.original.loss, SmoothLoss) and self.original.loss.asymptotic
+
+    @property
+    def has_chords(self) -> bool:
+        return isinstance(self.original.loss, Exponential) and self.original.tilt != 0.0
 
     @property
     def quadratic(self) -> bool:
@@ -109,6 +118,18 @@ class Tracker:
         carried = replace(self, original=term, term=used, repeated=True, effort=1.0)
         return replace(carried, metric=metric, density=density, approaching=density is not None)
 
+    def outgrows_ceiling(self, summary: Summary) -> bool:
+        """Under too low a ceiling, huge counts would fling the scores of small ones out of all reach."""
+        if (loss := reaching(self.term.loss, summary.balancing_slope)) == self.term.loss:
+            return False
+        self.use_loss(loss)
+        self.use_chords()
+        self.even = False
+        return True
+
+    def use_chords(self) -> None:
+        self.chord_steps = CHORD_STEPS if self.has_chords else 0
+
     def begin_stage(
         self, stage: Stage, count: int, first: bool, again: bool, scores: Callable[[], Array]
     ) -> None:
@@ -119,7 +140,7 @@ class Tracker:
             self.term = self.original
         loss = self.term.loss
         self.density, self.steepness, self.even = None, 1.0, self.even and stage.final
-        self.unevenness *= stage.final
+        self.unevenness, self.chord_steps = self.unevenness * stage.final, 0
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
         if stage.soft and isinstance(loss, Hinge) and self.width >= SOFT_PILOT_WIDTH:
@@ -164,7 +185,9 @@ class Tracker:
         """Takes in the fold of an accepted point."""
         if summary.hessian is not None:
             self.metric, self.curved_rows = summary.hessian, summary.curved_rows
-            self.metric_rows = min(request.curvature_rows, count)
+            self.metric_rows, self.chordal = min(request.curvature_rows, count), request.chordal
+            has_arrived = request.step is not None and summary.strain < ARRIVED
+            self.chord_steps = 0 if has_arrived else self.chord_steps - 1
             # Single precision is exact enough for a sample, once a sketch has told if its rows are alike.
             is_precise = not request.single or (count < self.all_rows and request.sketch is not None)
             self.exact_metric = request.curvature_rows == np.inf and is_precise
