@@ -25,6 +25,7 @@ def fit(name, X, classes, counts, ridge=0.0, box=None):
     z = X @ w + cp.Variable((1, *scores))
     losses = {
         "logistic": lambda: cp.logistic(cp.multiply(np.sign(classes - 0.5), z)),
+        "hinge": lambda: cp.pos(1 + cp.multiply(np.sign(classes - 0.5), z)),
         "poisson": lambda: cp.exp(z) - cp.multiply(counts, z),
         "multinomial": lambda: cp.log_sum_exp(z, axis=1) - cp.sum(cp.multiply(np.eye(3)[classes], z), axis=1),
     }[name]()
@@ -50,7 +51,7 @@ def test_a_code_for_missing_values_is_no_separation(name, code, ridge):
     assert_reaches_the_fit_without_three_rows(fit(name, X, *targets, ridge), name, ridge)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "hinge"])
 def test_a_code_for_missing_values_in_wide_data(monkeypatch, name):
     monkeypatch.setattr(wide, "is_wide", lambda model: True)
     X, *targets = sample()

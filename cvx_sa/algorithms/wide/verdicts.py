@@ -12,7 +12,7 @@ from cvx_sa.arrays import Array
 
 NOISE = 1e-9  # in a ray
 WEAK = 1e8  # a leeway
-FADED = 1e-6  # the share of a column's squares that is in rows with curvature
+FADED = 1e-6  # the share of a column's squares that is in rows that have a say
 FAR = 30  # Newton steps, each of which divides an exponential tail by e
 
 
@@ -37,17 +37,17 @@ def weakly_held(objective: Objective, point: Point) -> Array:
 
 
 def hides_gain(objective: Objective, point: Point, residual: Array, weak: Array, least: float) -> bool:
-    """Whether some unknown gains this much by a short move, in the units of the rows that have curvature.
+    """Whether some unknown gains this much by a short move, in the units of the rows that have a say.
 
     Huge entries in a few rows, such as a code for a missing value, set their column's unit in the metric.
-    Once those rows are far down a tail, the slope of all the others looks like nothing in it.
+    Once they are down a tail or past a hinge, the slope of all the other rows looks like nothing in it.
     """
-    if not (len(weak) and _tailed(objective)):
+    if not (len(weak) and (objective.kinked or _tailed(objective))):
         return False
     curved = np.zeros(len(weak))
     for each, z in zip(objective.sums, objective.scores(point.x), strict=True):
-        bend = each.curvature(z)
-        rows = bend.traces > 0.01 * bend.traces.mean()
+        say = each.curvature(z).traces if isinstance(each, SmoothSum) else np.abs(each.multipliers(z)[0])
+        rows = say > 0.01 * say.mean()
         curved += each.typical_curvature(z) * column_norms(each.design.on_unknowns(weak), each.weight * rows)
     is_faded = (curved > 0) & (curved < FADED * objective.metric[weak])
     for j, curvature in zip(weak[is_faded], curved[is_faded], strict=True):
