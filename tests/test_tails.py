@@ -83,3 +83,24 @@ def test_bounds_or_a_ridge_give_a_separated_category_a_minimiser(name, held):
 
 def test_separation_is_named_beside_row_constraints_that_bind():
     assert judge(RandomModel(draw_recipe(901077)), SA_IPM).solved
+
+
+@pytest.mark.parametrize("unit", [1e14, 1e40])
+@pytest.mark.parametrize("name", ["gamma", "tweedie"])
+def test_a_descent_from_a_huge_start_is_no_endless_tail(name, unit):
+    y, z = unit * np.random.default_rng(0).lognormal(size=300), np.ones((300, 1)) @ cp.Variable(1)
+    losses, least = {
+        "gamma": (cp.multiply(y, cp.exp(-z)) + z, 1 + np.log(y.mean())),
+        "tweedie": (cp.multiply(y, cp.exp(-z / 2)) + cp.exp(z / 2), 2 * y.mean() ** 0.5),
+    }[name]
+    problem = cp.Problem(cp.Minimize(cp.mean(losses)))
+    assert problem.solve(solver=SA_IPM) == pytest.approx(least, rel=1e-8)
+    assert problem.status == cp.OPTIMAL
+
+
+@pytest.mark.parametrize("loss", [lambda margins: cp.exp(-margins), lambda margins: cp.inv_pos(1 + margins)])
+def test_an_objective_that_falls_to_zero_has_no_minimiser(loss):
+    X = sample()[0]
+    margins = cp.multiply(np.sign(X[:, 0]), X @ cp.Variable(3))
+    with pytest.warns(UserWarning, match="no finite minimiser"):
+        assert cp.Problem(cp.Minimize(cp.mean(loss(margins)))).solve(solver=SA_IPM) < 1e-7

@@ -144,6 +144,13 @@ def down_the_tail(estimator: Estimator, proposal: Proposal) -> Centre | None:
     )
 
 
+def never_rises(estimator: Estimator, proposal: Proposal) -> bool:
+    """Whether the step, or x itself, points along a ray on which the objective does not grow."""
+    centre = proposal.centre
+    rays = (_open_part(centre.small, each, NOISE) for each in (proposal.move, centre.x))
+    return any(ray.any() and _growth(estimator, centre, ray, NOISE) <= NOISE for ray in rays)
+
+
 def falls_without_limit(estimator: Estimator, proposal: Proposal) -> bool:
     """As a logarithm does, although along no ray does it fall at a steady rate."""
     move, by = 1e15 * proposal.move, 10 * proposal.decrease

@@ -9,6 +9,7 @@ from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.floor import floor
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.resolution import least_move
+from cvx_sa.model import Term
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35 to 60% too large
 ZERO = 1e-14  # of the objective's magnitude at the start
@@ -30,7 +31,7 @@ class Judge:
         self._start: Centre | None = None
         self._least_move: Centre | None = None
         self._has_stumbled = False
-        self._has_offsets = any(term.offset != 0.0 for term in estimator.model.terms)
+        self._has_offsets = any(map(_has_own_scale, estimator.model.terms))
         self._floor = floor(estimator.model)
         self._lower = -np.inf  # a true bound on the optimum
 
@@ -70,11 +71,8 @@ class Judge:
         )
 
     def is_close(self, centre: Centre) -> bool:
-        return self.estimate(centre) <= self.nearness(centre)
-
-    def nearness(self, centre: Centre) -> float:
-        """A gain that is little, even if it is much for an objective that is falling to zero."""
-        return max(self.tolerance(centre), (self.tol or 1e-12) * self.scale)
+        """Whether little is left to gain, even if that is much for an objective that is falling to zero."""
+        return self.estimate(centre) <= max(self.tolerance(centre), (self.tol or 1e-12) * self.scale)
 
     def is_nearly_solved(self, centre: Centre) -> bool:
         allowed = 1e-5 * centre.size + 1e3 * self.rounding(centre)
@@ -218,3 +216,8 @@ class Judge:
         least = proposal.step.least_change - (SAFETY - 1) * proposal.decrease
         settled = proposal.decrease <= max(1e-6 * violation, 1e-2 * self.tol)
         return proposal.restoring and proposal.sound and settled and least > max(self.tol, 1e-12)
+
+
+def _has_own_scale(term: Term) -> bool:
+    """The weights and tilts of an exponential act as offsets: it is least where exp(z) is their ratio."""
+    return term.offset != 0.0 or (term.tilt != 0.0 and getattr(term.loss, "explosive", False))

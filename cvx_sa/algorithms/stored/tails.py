@@ -14,10 +14,11 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.proposer import Proposer
-from cvx_sa.algorithms.stored.rays import FAR, down_the_tail
+from cvx_sa.algorithms.stored.rays import down_the_tail, never_rises
 from cvx_sa.algorithms.stored.stopping import SAFETY, SMALL_STRAIN, Judge
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
+from cvx_sa.losses.extension import needs_extension
 
 RATIOS = (0.25, 0.45)  # of successive decreases, about 1/e
 STRAINED = 0.5
@@ -40,8 +41,6 @@ def leap(estimator: Estimator, proposal: Proposal, tol: float) -> Centre | None:
     """As far along the step as the tolerance asks, and so not past all sign of the tail. None if it fails."""
     centre, prices = proposal.centre, proposal.prices
     steps = 1 + np.log(proposal.decrease / (tol * centre.size))
-    if steps < -1:  # the tail has been looked down, and has an end or hides a gain
-        steps = min(FAR, np.log(proposal.decrease / (BOTTOM * centre.size)))
     x = centre.x + steps * proposal.move
     if not steps > 2 or centre.small.violation(x) > tol:
         return None
@@ -57,7 +56,13 @@ def is_endless(judge: Judge, proposal: Proposal) -> bool:
     A few rows with a huge entry, such as a code for a missing value, hide the slope of all the others in that
     column. It shows far down the tail, where those rows have lost their curvature.
     """
-    estimator, little = judge.estimator, judge.nearness(proposal.centre)
+    estimator, centre = judge.estimator, proposal.centre
+    left, tolerance = judge.estimate(centre), judge.tolerance(centre)
+    # What is left may be little only beside a start that an exponential or a pole has made huge.
+    may_start_high = any(needs_extension(tracker.original.loss) for tracker in estimator.trackers)
+    if left > tolerance and may_start_high and not never_rises(estimator, proposal):
+        return False
+    little = max(tolerance, 2 * left)
     if (far := down_the_tail(estimator, proposal)) is None:
         return False
     aside = estimator.on(estimator.stage)
