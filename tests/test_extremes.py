@@ -75,6 +75,10 @@ def test_a_start_far_off_centre_is_no_stall():
     assert judge(RandomModel(draw_recipe(60330)), SA_IPM).solved
 
 
+def test_pivots_do_not_drift_along_redundant_columns_that_cost_nothing():
+    assert judge(RandomModel(draw_recipe(1000579)), SA_IPM).solved
+
+
 BIG = 1e12
 
 

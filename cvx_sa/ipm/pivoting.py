@@ -83,7 +83,10 @@ class Pivoting:
         """Down the free edges, or else along the steepest edge that leaves a kink. With the slope there."""
         edges, multipliers = self.edges, -self.kinks.gradient(self.x, self.slopes) @ self.edges
         excess = np.maximum(multipliers - self.limits, -multipliers)
-        excess[excess <= 10 * ROUNDING * (self.kinks.terms @ np.abs(edges))] = 0
+        # Unknowns that cost nothing, as in a minimax fit, owe their rounding to the rows that are held.
+        prices = np.abs(multipliers) * (self.basis != FREE)
+        terms = self.kinks.terms + prices @ np.abs(self.kinks.A[self.basis])
+        excess[excess <= 10 * ROUNDING * (terms @ np.abs(edges))] = 0
         free = (self.basis == FREE).nonzero()[0]
         if not excess[free].any():
             j = (excess**2 / np.einsum("ij,ij->j", edges, self.metric @ edges)).argmax()
