@@ -58,7 +58,7 @@ def lazy_rows(monkeypatch):
     made = []
     monkeypatch.setattr(gathering, "Lazy", lambda *fields: made.append(fields) or Lazy(*fields))
     for module, name in [
-        *((gathering, "LEAST_LAZY_WIDTH"), (gathering, "LARGE_ENTRIES")),
+        *((gathering, "LEAST_LAZY_WIDTH"), (gathering, "LARGE_ENTRIES"), (gathering, "COSTLY_GRAM")),
         *((screening, "LEAST_WORK"), (screening, "ROUGH_WORK")),
     ]:
         monkeypatch.setattr(module, name, 0)
@@ -102,8 +102,8 @@ def test_an_unpickled_array_is_in_memory_and_a_view_of_a_file_is_not(tmp_path):
 
 def test_heavy_tails_after_a_rounded_pilot_leave_most_rows_folded(monkeypatch):
     counts = []
-    monkeypatch.setattr(gathering, "_is_large", lambda term, live: counts.append(live.count))
-    problem, _ = make("svm", rows=16_000, features=tracker.SOFT_PILOT_WIDTH, heavy_tails=True).problem()
+    monkeypatch.setattr(gathering, "_compact_jacobian", lambda term, live: counts.append(live.count))
+    problem, _ = make("svm", rows=16_000, features=64, heavy_tails=True).problem()
     problem.solve(solver=cvx_sa.SA_IPM)
     assert problem.status == cp.OPTIMAL and 0 < max(counts) < 8000
 
@@ -113,3 +113,19 @@ def test_the_rows_of_an_indexed_variable_stay_sparse():
     groups, y = rng.integers(0, 150, 30_000), rng.normal(size=30_000)
     cp.Problem(cp.Minimize(cp.sum(w)), [w[groups] >= y]).solve(solver=cvx_sa.SA_IPM)
     assert w.value == pytest.approx([y[groups == group].max() for group in range(150)], abs=1e-6)
+
+
+@pytest.mark.parametrize("level", [0.5, 0.9])
+def test_a_quantile_with_fixed_effects_takes_few_passes_and_sparse_live_rows(level, monkeypatch):
+    made, compact = [], gathering._compact_jacobian
+    monkeypatch.setattr(gathering, "_compact_jacobian", lambda *both: made.append(compact(*both)) or made[-1])
+    rng = np.random.default_rng(0)
+    groups = rng.choice(100, 40_000, p=rng.dirichlet(np.full(100, 3)))
+    y = 5 * rng.normal(size=100)[groups] + rng.standard_t(4, len(groups))
+    residuals = y - np.c_[np.ones(len(y)), np.eye(100)[groups, 1:]] @ cp.Variable(100)
+    problem = cp.Problem(cp.Minimize(cp.sum(cp.maximum(level * residuals, (level - 1) * residuals))))
+    left = (
+        y - np.array([np.quantile(y[groups == k], level, method="inverted_cdf") for k in range(100)])[groups]
+    )
+    assert problem.solve(solver=cvx_sa.SA_IPM) == pytest.approx(left @ (level - (left < 0)), rel=1e-8)
+    assert problem.solver_stats.extra_stats.passes < 10 and sp.issparse(made[-1])

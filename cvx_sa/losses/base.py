@@ -89,7 +89,7 @@ class SmoothLoss(Loss):
         """The second derivative, or a `Curvature` for several scores."""
 
     def chord(self, z: Array, slope: Array | float) -> Array:
-        """A curvature with which a Newton step does not overshoot where the loss has that slope."""
+        """A curvature with which no row's Newton step goes far past where the loss has that slope."""
         return self.curvature(z)
 
     def recession(self, move: Array) -> Array:

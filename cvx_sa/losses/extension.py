@@ -88,7 +88,7 @@ def widened(loss: Loss, least: float, greatest: float) -> Loss:
 
 
 def reaching(loss: Loss, slope: float) -> Loss:
-    """An exponential's extension, with a higher ceiling if it would get that slope only far beyond its own."""
+    """An exponential's extension, with a higher ceiling if it gets that slope only far beyond its own."""
     if isinstance(loss, Extended) and slope > np.exp(loss.high + 1):
         return replace(loss, high=min(np.log(slope) + FIRST_CEILING, LAST_CEILING))
     return loss

@@ -37,6 +37,13 @@ class Rounded(FusedLoss):
             return found / self.width
         return Curvature(found.diagonal / self.width, found.vector / np.sqrt(self.width), found.sign)
 
+    def chord(self, z: Array, slope: Array | float) -> Array:
+        """Far out, that of the parabola which is least at the corner, as in reweighted least squares."""
+        return np.maximum(self.curvature(z), np.abs(self.slope(z) - slope) / (np.abs(z) + 2 * self.width))
+
+    def strain(self, z: Array, move: Array) -> Array:
+        return np.abs(move) / self.width
+
     def recession(self, move: Array) -> Array:
         return self.sharp.value(move)
 

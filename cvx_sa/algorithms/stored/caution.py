@@ -10,7 +10,8 @@ from cvx_sa.arrays import Array
 
 FAR = 1e-2  # a decrease, relative to the objective, after which the curvature is drawn again
 SLOW = 0.05  # a ratio of successive decreases at which sampling more pays
-STUCK = 0.25  # and one at which a density has stopped helping
+STUCK = 0.25  # one at which it pays however few steps remain
+LOST = 0.45  # and one at which a density has stopped helping
 APPROACH_STEPS = 6
 MOST_DAMPING = 1e6
 
@@ -44,7 +45,7 @@ class Caution:
                 tracker.try_harder()  # no step is sound until every tie is live
         if final and served and all(served):
             self.stop_approaching(steepness=2.0)
-        elif self.steps > APPROACH_STEPS or (final and ratio > STUCK):
+        elif self.steps > APPROACH_STEPS or (final and ratio > LOST):
             self.stop_approaching()
         return far or slow or self._backtracked
 

@@ -28,7 +28,7 @@ class Request:
     curvature_rows: float = 0  # how many rows to draw for the curvature; ∞ for all
     single: bool = False  # whether single precision will do for the curvature
     plain: bool = False  # ask for the Gram matrix of the data instead, as a kinked loss always gets
-    chordal: bool = False  # ask for the loss's chords, which hold back rows that are far below their tilt
+    chordal: bool = False  # ask for the loss's chords in place of its curvature
     live_rows: int = 0
     tied_rows: int = 0  # how many more may be live if they are on the kink
     summand: float = 0.0  # the typical size of what adds up to a score, which shows where they cancel

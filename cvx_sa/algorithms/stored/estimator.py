@@ -47,19 +47,14 @@ class Estimator:
             return [self.stage]
         return stages(self.model.terms, self.rng, self.monitor, self.workers)
 
-    def run_up(self, stage: Stage, x: Array) -> list[Stage]:
-        """The stage, after a soft one on the same rows if the pilot has found a hinge lopsided."""
-        for tracker in (each for each in self.trackers if isinstance(each.term.loss, Rounded)):
-            count = stage.samples[cast(Rows, tracker.term.rows)].count
-            if tracker.is_lopsided(count, self._some_scores(tracker, x)):
-                return [replace(stage, noise=tracker.width / count, soft=True), stage]
-        return [stage]
-
     def begin(self, stage: Stage, x: Array, first: bool) -> None:
         for k, tracker in enumerate(self.trackers):
-            if isinstance(tracker.term.loss, Rounded) and not stage.soft:
-                # A hinge's leverage is not measured in this Hessian.
-                tracker.metric = None if tracker.even and stage.final else self._fold_gram(k, x)
+            if isinstance(tracker.term.loss, Rounded):  # a hinge's leverage is not measured in this Hessian
+                if tracker.even and stage.final:
+                    tracker.sample_gram = None
+                elif not self.stage.whole:
+                    tracker.sample_gram = self._fold_gram(k, x)
+                tracker.metric = tracker.metric if stage.soft else tracker.sample_gram
         again = self.stage.soft and self.stage.samples == stage.samples
         self.stage, self.first_stage = stage, first
         for tracker in self.trackers:

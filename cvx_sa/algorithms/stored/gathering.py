@@ -8,16 +8,18 @@ import scipy.sparse as sp
 from cvx_sa.algorithms.step.remainders import LiveRows
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.live import TIE, Candidates
+from cvx_sa.algorithms.stored.stages import spaced
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, Matrix
-from cvx_sa.chunk import Chunk
+from cvx_sa.chunk import SPARSE_SHARE, Chunk
 from cvx_sa.lazy import Lazy
 from cvx_sa.losses.base import KinkedLoss
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.model import Term
-from cvx_sa.rows.stored import Rows, Sums
+from cvx_sa.rows.stored import Cache, Rows, Sums
 from cvx_sa.rows.threads import Workers
 
+COSTLY_GRAM = 2e7  # multiplications
 LARGE_ENTRIES = 2**19
 LEAST_LAZY_WIDTH = 100  # narrower rows are solved all together, so they are held anyway
 
@@ -32,9 +34,11 @@ def gather(tracker: Tracker, rows: Rows, request: Request, chosen: Candidates, f
     if request.steepness < np.inf:
         distances = np.where(chosen.keys <= TIE, TIE, term.loss.distance(chosen.scores) / chosen.reaches)
         chances = np.minimum(1.0, chosen.threshold / distances) ** request.steepness
-    if _is_large(term, live):
-        jacobians = [Lazy(partial(_jacobian, term, live), (live.count, len(term.columns)))]
-        read = live.reduce(lambda batch, _: _read(Chunk(term, batch), request), Workers())
+    if (jacobian := _compact_jacobian(term, live)) is not None:
+        jacobians, read = (
+            [jacobian],
+            live.reduce(lambda batch, _: _read(Chunk(term, batch), request), Workers()),
+        )
     else:
         jacobians = _jacobians(chunk := Chunk(term, live.slice(0, live.count)))
         read = _read(chunk, request)
@@ -52,14 +56,20 @@ def gather(tracker: Tracker, rows: Rows, request: Request, chosen: Candidates, f
     )
 
 
-def _is_large(term: Term, live: Rows) -> bool:
-    width = len(term.columns)
-    is_screened = isinstance(term.loss, Hinge | Nonpositive) and width > LEAST_LAZY_WIDTH
-    if not (is_screened and live.count * width > LARGE_ENTRIES) or any(
-        map(sp.issparse, live.arrays.values())
-    ):
-        return False
-    return not sp.issparse(_jacobian(term, live, np.arange(1)))  # as it is for an indexed variable
+def _compact_jacobian(term: Term, live: Rows) -> Matrix | None:
+    """Sparse if dense data is mostly zeros, as dummies are, or lazy if it is large. None if neither pays."""
+    width, is_dense = len(term.columns), not any(map(sp.issparse, live.arrays.values()))
+    if not (is_dense and isinstance(term.loss, Hinge | Nonpositive) and live.count * width**2 > COSTLY_GRAM):
+        return None
+    if sp.issparse(few := _jacobian(term, live, spaced(live, 30))):  # as it is for an indexed variable
+        return None
+    if np.count_nonzero(few) < SPARSE_SHARE * few.size:
+        pieces = live.reduce(
+            lambda batch, _: [sp.csr_array(_jacobians(Chunk(term, batch))[0])], Workers(), Cache(share=8)
+        )
+        return sp.vstack(pieces, "csr")
+    is_large = width > LEAST_LAZY_WIDTH and live.count * width > LARGE_ENTRIES
+    return Lazy(partial(_jacobian, term, live), (live.count, width)) if is_large else None
 
 
 def _read(chunk: Chunk, request: Request) -> Sums:

@@ -49,6 +49,7 @@ def request_for(
         tracker, refresh, step is None, curvature_rows, count
     ):
         curvature_rows = 0.0
+    wants_strain = chordal or (tracker.asymptotic and final)
     sampling = 0 < curvature_rows < count or 0 < live_rows < count
     sketched = not tracker.even and (sampling or (not final and (curvature_rows or tracker.quadratic)))
     return Request(
@@ -63,9 +64,7 @@ def request_for(
         tied_rows=tied_rows,
         summand=float(np.max(np.abs(theta) * tracker.column_sizes)),
         steepness=steepness,
-        step=term.coefficients @ step
-        if step is not None and tracker.asymptotic and (final or chordal)
-        else None,
+        step=term.coefficients @ step if step is not None and wants_strain else None,
     )
 
 

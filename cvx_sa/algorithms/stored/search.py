@@ -19,6 +19,7 @@ from cvx_sa.algorithms.stored.rebasing import Inspection, Rebasing
 from cvx_sa.algorithms.stored.repeats import Repeats
 from cvx_sa.algorithms.stored.resolution import above_apexes
 from cvx_sa.algorithms.stored.small import projection, seconds_left, solve_small
+from cvx_sa.algorithms.stored.soft import run_up
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
@@ -111,7 +112,7 @@ class Search:
     def _through_samples(self) -> Centre:
         """The first centre on all rows."""
         estimator, start, settled = self.estimator, self.x, None
-        for stage in (each for plain in estimator.stages() for each in estimator.run_up(plain, self.x)):
+        for stage in (each for plain in estimator.stages() for each in run_up(estimator, plain, self.x)):
             estimator.begin(stage, self.x, first=settled is None)
             centre = estimator.restart(start) if settled is None else self._enter(start, settled)
             if not stage.final:

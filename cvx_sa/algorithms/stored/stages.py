@@ -31,7 +31,11 @@ class Stage:
 
     @property
     def final(self) -> bool:
-        return not self.soft and all(sample is rows for rows, sample in self.samples.items())
+        return self.whole and not self.soft
+
+    @property
+    def whole(self) -> bool:
+        return all(sample is rows for rows, sample in self.samples.items())
 
     @property
     def size(self) -> int:

@@ -25,12 +25,12 @@ from cvx_sa.rows.stored import Rows
 LIVE_ROWS = 1600  # half as many where each needs an unknown of its own
 LIVE_ROWS_PER_UNKNOWN = 14
 EVEN = 15  # the largest sketched leverage over the mean, at most, among rows that are all alike
-SOFT_PILOT_WIDTH = 64  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
+SOFT_PILOT_WIDTH = 32  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
 LOPSIDED = 0.035  # of the rows on one side of a hinge; the pilot then has half as many as unknowns
 MINORITY_PER_UNKNOWN = 20  # with more such rows, their density is the better guide
 LIVE_PER_MINORITY = 3
 CHORD_STEPS = 8
-ARRIVED = 1.0  # a move of the scores, below which a chord is no better than the curvature
+ARRIVED = 1.0  # a strain below which a chord is no better than the curvature
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Tracker:
     has_rare_rows: bool = False  # whether a glimpse found some; only least squares takes one
     unevenness: float = 0.0  # the most that a sketch has found in this stage, since one alone can miss it
     gram: Array | None = None  # the metric of the damping
+    sample_gram: Array | None = None  # what the metric will be once a rounded hinge is sharp
     column_sizes: Array | float = 0.0  # of the data, for each entry of θ
     effort: float = 1.0  # multiplies the sizes of the samples
     approaching: bool = False  # whether a hinge is stood in for by its density
@@ -76,6 +77,8 @@ class Tracker:
 
     @property
     def has_chords(self) -> bool:
+        if isinstance(self.term.loss, Rounded):
+            return not self.term.loss.multiscore
         return isinstance(self.original.loss, Exponential) and self.original.tilt != 0.0
 
     @property
@@ -134,10 +137,10 @@ class Tracker:
         self, stage: Stage, count: int, first: bool, again: bool, scores: Callable[[], Array]
     ) -> None:
         """`again` if the last stage had the same rows. `scores` gives those of some of them."""
-        minority = count * self._minority(scores()) if again and isinstance(self.term.loss, Rounded) else None
+        minority = self.minority(count, scores()) if again and isinstance(self.term.loss, Rounded) else None
         self.exact_metric, self.gram, self.effort, self.pinned = False, None, 1.0, np.arange(0)
         if isinstance(self.term.loss, SharpHuber | Rounded):
-            self.term = self.original
+            self.term, self.chordal = self.original, False
         loss = self.term.loss
         self.density, self.steepness, self.even = None, 1.0, self.even and stage.final
         self.unevenness, self.chord_steps = self.unevenness * stage.final, 0
@@ -145,21 +148,17 @@ class Tracker:
             self.use_loss(extended(loss, np.nan_to_num(scores())))
         if stage.soft and isinstance(loss, Hinge) and self.width >= SOFT_PILOT_WIDTH:
             self.soften(scores())
+            self.use_chords()
         is_many = not first and count > 1.5 * self.live_rows
         self.approaching = isinstance(self.term.loss, Hinge) and is_many and minority is None
         if minority is not None:  # the nearest rows hold all that can matter, so none need stand in
             self.steepness, self.effort = np.inf, max(LIVE_PER_MINORITY * minority / self.live_rows, 1.0)
 
-    def is_lopsided(self, count: int, scores: Array) -> bool:
-        """Whether so few of `count` rows lie beyond a rounded hinge that any sample of them is overfitted."""
-        share = self._minority(scores)
-        is_few = share < LOPSIDED and share * count < MINORITY_PER_UNKNOWN * self.width
-        return is_few and count > 1.5 * self.live_rows
-
-    def _minority(self, scores: Array) -> float:
-        """The share of rows on the emptier side of a rounded hinge."""
+    def minority(self, count: int, scores: Array) -> float | None:
+        """How many of `count` rows lie on the emptier side of a rounded hinge. None unless they are few."""
         above = float(self.term.loss.slope(scores).mean())
-        return min(above, 1 - above)
+        rows = count * min(above, 1 - above)
+        return rows if rows < min(LOPSIDED * count, MINORITY_PER_UNKNOWN * self.width) else None
 
     def soften(self, scores: Array) -> bool:
         """Rounds a hinge over a part of its scores' spread. False if it is about that sharp already."""
