@@ -14,6 +14,8 @@ from cvx_sa.arrays import Array
 from cvx_sa.losses.rounding import Rounded
 from cvx_sa.rows.stored import Rows
 
+MANY_COLUMNS = 0.2  # the rows of fewer small categories can all be live
+
 
 def run_up(estimator: Estimator, stage: Stage, x: Array) -> list[Stage]:
     """The stage, or a soft one before it or in its place."""
@@ -24,6 +26,6 @@ def run_up(estimator: Estimator, stage: Stage, x: Array) -> list[Stage]:
         few, soft = few_rows(tracker.term, last), replace(stage, noise=tracker.width / count, soft=True)
         if tracker.minority(count, few.scores(tracker.term.theta(x))) is not None:
             return [soft, stage]
-        if has_rare_rows(few, last.count if stage.final else count):
+        if has_rare_rows(few, last.count if stage.final else count, MANY_COLUMNS):
             return [soft, stage] if stage.final else [soft]
     return [stage]

@@ -33,15 +33,15 @@ def columns_of(terms: Sequence[Term]) -> Term:
     return replace(terms[0].detached, loss=Square(), parts=tuple(parts), shift=np.zeros(width), scores=1)
 
 
-def has_rare_rows(few: Chunk, size: int) -> bool:
-    """Whether a few rows would make up most of some column, in a plain sample of this size."""
+def has_rare_rows(few: Chunk, size: int, share: float = 0.0) -> bool:
+    """Whether a few rows would make up most of over this share of the columns, in a sample of this size."""
     squares = dense(few.jacobian(np.ones(few.count)))
     is_seen = squares.any(axis=0)
     with np.errstate(all="ignore"):
         squares -= squares.mean(axis=0)
         squares *= squares
         rows = np.where(is_seen, squares.sum(axis=0) / squares.max(axis=0), 1)  # NaN for a constant
-    return bool(np.any(rows * size < FEWEST * few.count))
+    return bool(np.mean(rows * size < FEWEST * few.count) > share)
 
 
 def survey(

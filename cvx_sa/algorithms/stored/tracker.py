@@ -77,9 +77,9 @@ class Tracker:
 
     @property
     def has_chords(self) -> bool:
-        if isinstance(self.term.loss, Rounded):
-            return not self.term.loss.multiscore
-        return isinstance(self.original.loss, Exponential) and self.original.tilt != 0.0
+        """Not in a limit, where their excess of curvature would make a step seem infeasible."""
+        is_poisson = isinstance(self.original.loss, Exponential) and self.original.tilt != 0.0
+        return self.term.bound is None and (is_poisson or isinstance(self.term.loss, Rounded))
 
     @property
     def quadratic(self) -> bool:
@@ -146,7 +146,8 @@ class Tracker:
         self.unevenness, self.chord_steps = self.unevenness * stage.final, 0
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
-        if stage.soft and isinstance(loss, Hinge) and self.width >= SOFT_PILOT_WIDTH:
+        least_width = SOFT_PILOT_WIDTH * (1 if self.term.bound is None else 2)
+        if stage.soft and isinstance(loss, Hinge) and self.width >= least_width:
             self.soften(scores())
             self.use_chords()
         is_many = not first and count > 1.5 * self.live_rows
