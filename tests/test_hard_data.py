@@ -185,3 +185,7 @@ def test_the_worst_of_two_small_groups(seed):
     """
     verdict = judge_realistic(seed)
     assert verdict.solved, verdict
+
+
+def test_a_constant_column_of_a_short_table_is_centred_to_nothing():
+    assert judge_realistic(2222, most_rows=900).solved

@@ -172,6 +172,8 @@ def _is_short_and_faint(matrix: Any) -> bool:
     table = np.column_stack([dense(matrix.value), np.ones(rows)])
     if not np.isfinite(table).all():
         return False
+    if np.any((np.ptp(table, axis=0) == 0) & (table.mean(axis=0) != table[0])):
+        return True  # less its mean such a column is noise, which CVXPY's reductions would keep
     spectrum = np.linalg.svd(table * reciprocal(np.abs(table).max(axis=0)), compute_uv=False)
     return bool(((spectrum / spectrum[0] > NOISE) & (spectrum / spectrum[0] < FAINT)).any())
 
