@@ -121,7 +121,7 @@ def _knows_value(compiled: Compiled, result: Result, options: Options) -> bool:
     is_converged = (
         result.status == Status.OPTIMAL and compiled.model.is_stored and (options.tol or 0) <= STORED_TOL
     )
-    is_plain = not compiled.lowering.chain.reductions
+    is_plain = compiled.is_as_written and not compiled.lowering.chain.reductions
     return bool(compiled.model.terms) and is_plain and (compiled.is_tight or is_converged)
 
 

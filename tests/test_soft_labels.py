@@ -39,9 +39,13 @@ def in_blocks(labels):
 )
 def test_rounded_labels(rows, ridge, held):
     X, labels = sample(rows)
-    problem, expected = multinomial(X, held(labels), ridge), multinomial(X, labels, ridge).solve(cp.CLARABEL)
-    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+    problem, clean = multinomial(X, held(labels), ridge), multinomial(X, labels, ridge)
+    expected = clean.solve(cp.CLARABEL)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(problem.objective.value, rel=1e-12)
     assert problem.status == cp.OPTIMAL
+    for theirs, ours in zip(clean.variables(), problem.variables(), strict=True):
+        theirs.value = ours.value
+    assert clean.objective.value == pytest.approx(expected, rel=1e-7)
     assert max(np.abs(variable.value).max() for variable in problem.variables()) < 10
 
 
@@ -56,3 +60,16 @@ def test_labels_are_taken_as_written_where_bounds_hold_every_shift():
 def test_labels_that_add_up_to_more_are_unbounded():
     X, labels = sample(200)
     assert multinomial(X, 1.01 * labels).solve(solver=SA_IPM) == -np.inf
+
+
+@pytest.mark.parametrize("hold", ["rows", "term", "bound"])
+def test_labels_are_taken_as_written_where_anything_else_holds_the_shift(hold):
+    X, labels = sample(200)
+    W, b = cp.Variable((3, 4)), cp.Variable((1, 4), bounds=[100, None] if hold == "bound" else None)
+    Z, labels = X @ W + b, np.floor(labels * 1e5) / 1e5
+    loss = (cp.sum(cp.log_sum_exp(Z, axis=1)) - cp.sum(cp.multiply(labels, Z))) / 200 + cp.sum_squares(
+        W
+    ) / 100
+    loss += cp.sum_squares(Z[:, 0] - 50) / 1e5 if hold == "term" else 0
+    problem = cp.Problem(cp.Minimize(loss), [Z[:, 0] <= 30, Z[:, 0] >= -30] if hold == "rows" else [])
+    assert problem.solve(solver=SA_IPM) == pytest.approx(problem.solve(cp.CLARABEL), rel=1e-6)

@@ -104,3 +104,12 @@ def test_an_objective_that_falls_to_zero_has_no_minimiser(loss):
     margins = cp.multiply(np.sign(X[:, 0]), X @ cp.Variable(3))
     with pytest.warns(UserWarning, match="no finite minimiser"):
         assert cp.Problem(cp.Minimize(cp.mean(loss(margins)))).solve(solver=SA_IPM) < 1e-7
+
+
+def test_a_separable_exponential_loss_with_one_boxed_unknown_ends_near_zero():
+    rng = np.random.default_rng(75)
+    for _ in range(6):
+        X = np.c_[np.ones(50), rng.normal(size=(50, 2))]
+        y, w = np.sign(X @ rng.normal(size=3)), cp.Variable(3)
+        problem = cp.Problem(cp.Minimize(cp.mean(cp.exp(-cp.multiply(y, X @ w)))), [cp.abs(w[-1]) <= 1000])
+        assert 0 <= problem.solve(solver=SA_IPM) < 1e-3

@@ -45,6 +45,7 @@ class Lowering:
 @dataclass(frozen=True)
 class Compiled:
     model: Model
+    is_as_written: bool  # whether no labels were rescaled
     sign: float  # the model's objective times this is the problem's
     is_tight: bool  # whether the model's objective is the problem's at every x, having no unknowns of ours
     misses: list[Miss]

@@ -181,9 +181,11 @@ class Compiler:
         )
         terms = tuple(map(term, found.drafts))
         guess = start(own if warm_start else [], small.scales, terms, assembly.program)
-        model = Model(assembly.program, terms, tuple(noisy), guess, self._parametric)
+        written = with_kinks(Model(assembly.program, terms, tuple(noisy), guess, self._parametric))
+        model = with_whole_labels(written)
         return Compiled(
-            model=with_whole_labels(with_kinks(model)),
+            model=model,
+            is_as_written=model.terms == written.terms,
             sign=self._sign,
             is_tight=is_tight and size == declared,
             misses=list(walk.misses.found.values()),

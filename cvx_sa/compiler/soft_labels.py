@@ -10,7 +10,6 @@ import numpy as np
 
 from cvx_sa.algorithms.stored.stages import spaced
 from cvx_sa.arrays import Array, dense
-from cvx_sa.ipm.program import Program
 from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.model import Model, Term
 from cvx_sa.rows.columns import Derived, keys, read
@@ -21,17 +20,20 @@ EXACT, ROUNDED = 1e-14, 5e-5  # errors in a row's sum; the second covers five de
 
 def with_whole_labels(model: Model) -> Model:
     def whole(term: Term) -> Term:
-        if isinstance(term.loss, LogSumExp) and _may_shift(term, model.small) and _is_rounded(term):
+        if isinstance(term.loss, LogSumExp) and _may_shift(term, model) and _is_rounded(term):
             return replace(term, tilt=Derived(_rescaled, (term.weight, term.tilt)))
         return term
 
     return replace(model, terms=tuple(map(whole, model.terms)))
 
 
-def _may_shift(term: Term, small: Program) -> bool:
+def _may_shift(term: Term, model: Model) -> bool:
     """Whether some column, such as the intercept's, has a free coefficient in every score."""
+    small = model.small
     is_held = (small.P.diagonal() > 0) | (small.l1 > 0) | (abs(small.G).sum(axis=0) > 0)
-    is_free = abs(term.coefficients) @ ~(is_held | np.isfinite(small.upper - small.lower)) > 0
+    for other in model.terms:
+        is_held[other.columns] |= not isinstance(other.loss, LogSumExp)
+    is_free = abs(term.coefficients) @ ~(is_held | np.isfinite(small.lower) | np.isfinite(small.upper)) > 0
     by_part = np.split(is_free, np.cumsum([part.width * len(part.scores) for part in term.parts])[:-1])
     return any(
         len(part.scores) == term.scores and own.reshape(term.scores, -1).all(axis=0).any()

@@ -75,7 +75,7 @@ class Judge:
         return self.estimate(centre) <= max(self.tolerance(centre), (self.tol or 1e-12) * self.scale)
 
     def is_nearly_solved(self, centre: Centre) -> bool:
-        allowed = 1e-5 * centre.size + 1e3 * self.rounding(centre)
+        allowed = max(1e-5 * centre.size + 1e3 * self.rounding(centre), self.tolerance(centre))
         return self.estimate(centre) <= allowed and self.residual(centre) <= 1e-5
 
     def accuracy(self, centre: Centre) -> float | None:
