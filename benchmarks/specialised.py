@@ -25,6 +25,10 @@ SETS = {
     "main": {"main": Variant()},
     "variants": VARIANTS,
     "middle": {"2,000 features": Variant(rows=20_000, features=2000, seed=710)},
+    "hard": {
+        "cars": Variant(table="cars"),
+        "1% positives, 500 features": Variant(rows=50_000, features=500, seed=711, rare_positives=True),
+    },
 }
 HEAT_SHARE = 20
 GRACE = 0.02  # seconds on top of half the peer's time, for peers that take milliseconds
