@@ -6,7 +6,7 @@ import numpy as np
 
 from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
 from cvx_sa.algorithms.stored.draw import Request
-from cvx_sa.algorithms.stored.stages import PILOT_ROWS, few_rows
+from cvx_sa.algorithms.stored.stages import PILOT_ROWS, few_rows, is_vast_squares
 from cvx_sa.algorithms.stored.survey import has_rare_rows
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
@@ -71,6 +71,7 @@ def request_for(
 def wants_whole_hessian(tracker: Tracker) -> bool:
     limits = WHOLE_UNEVEN_SQUARES if tracker.has_rare_rows else WHOLE_SQUARES
     pays = any(tracker.width <= most and tracker.all_rows <= each * tracker.width for most, each in limits)
+    pays &= tracker.has_rare_rows or not is_vast_squares(tracker.term)
     return tracker.quadratic and (tracker.repeated or pays)
 
 
