@@ -189,3 +189,21 @@ def test_the_worst_of_two_small_groups(seed):
 
 def test_a_constant_column_of_a_short_table_is_centred_to_nothing():
     assert judge_realistic(2222, most_rows=900).solved
+
+
+@pytest.mark.parametrize("size", [1e-9, 3e-15, 1e-30])
+@pytest.mark.parametrize("penalty", ["l1", "priced", "elastic"])
+@pytest.mark.parametrize("loss", [cp.square, cp.logistic, cp.abs])
+def test_a_column_of_rounding_noise_excuses_no_other(loss, penalty, size):
+    """Standardising a constant column leaves one. Its coefficient costs far more than it could gain."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 4))
+    y = np.sign(X[:, 0] + rng.normal(size=400))
+
+    def problem(X):
+        w = cp.Variable(X.shape[1], nonneg=penalty == "priced")
+        cost = cp.sum(w) if penalty == "priced" else cp.norm1(w) + (penalty == "elastic") * cp.sum_squares(w)
+        return cp.Problem(cp.Minimize(cp.mean(loss(1 - cp.multiply(y, X @ w + cp.Variable()))) + cost / 20))
+
+    expected = problem(X).solve(solver=cp.CLARABEL)
+    assert problem(np.c_[X, np.full(400, size)]).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)

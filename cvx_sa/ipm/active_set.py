@@ -83,7 +83,8 @@ class ActiveSet:
             Px, slack = self.P @ x, p.h - G @ x
             gradient = Px + p.q + z @ G
             dual_room = self.slopes + np.abs(Px) + np.abs(z) @ self.G_sizes
-            dual_room = self.tol * (dual_room + 1e-3 * (dual_room * columns).max(initial=0) / columns)
+            # A held unknown sets no scale for the others: beside a tiny column, its cost is huge.
+            dual_room = self.tol * (dual_room + 1e-3 * (dual_room * columns)[free].max(initial=0) / columns)
             # Where columns are nearly collinear, Px is far smaller than its terms and their rounding.
             noise = ROUNDING * (self.P_sizes @ np.abs(x))
             dual_room += np.minimum(noise, 1e4 * dual_room)
