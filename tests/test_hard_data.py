@@ -192,7 +192,7 @@ def test_a_constant_column_of_a_short_table_is_centred_to_nothing():
 
 
 @pytest.mark.parametrize("size", [1e-9, 3e-15, 1e-30])
-@pytest.mark.parametrize("penalty", ["l1", "priced", "elastic"])
+@pytest.mark.parametrize("penalty", ["l1", "priced", "elastic", "budget"])
 @pytest.mark.parametrize("loss", [cp.square, cp.logistic, cp.abs])
 def test_a_column_of_rounding_noise_excuses_no_other(loss, penalty, size):
     """Standardising a constant column leaves one. Its coefficient costs far more than it could gain."""
@@ -203,7 +203,8 @@ def test_a_column_of_rounding_noise_excuses_no_other(loss, penalty, size):
     def problem(X):
         w = cp.Variable(X.shape[1], nonneg=penalty == "priced")
         cost = cp.sum(w) if penalty == "priced" else cp.norm1(w) + (penalty == "elastic") * cp.sum_squares(w)
-        return cp.Problem(cp.Minimize(cp.mean(loss(1 - cp.multiply(y, X @ w + cp.Variable()))) + cost / 20))
+        fit = cp.mean(loss(1 - cp.multiply(y, X @ w + cp.Variable())))
+        return cp.Problem(cp.Minimize(fit + cost / 20), [cp.sum(w) == -0.3] if penalty == "budget" else [])
 
-    expected = problem(X).solve(solver=cp.CLARABEL)
+    expected = problem(np.c_[X, np.zeros(400)]).solve(solver=cp.CLARABEL)
     assert problem(np.c_[X, np.full(400, size)]).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)

@@ -83,12 +83,15 @@ class ActiveSet:
             Px, slack = self.P @ x, p.h - G @ x
             gradient = Px + p.q + z @ G
             dual_room = self.slopes + np.abs(Px) + np.abs(z) @ self.G_sizes
-            # A held unknown sets no scale for the others: beside a tiny column, its cost is huge.
-            dual_room = self.tol * (dual_room + 1e-3 * (dual_room * columns)[free].max(initial=0) / columns)
+            # A column of rounding noise has a huge unit, so a floor must be small in the plain units too.
+            floor = (dual_room * columns)[free].max(initial=0) / columns
+            dual_room = self.tol * (dual_room + 1e-3 * np.minimum(floor, 1e3 * dual_room.max(initial=0)))
             # Where columns are nearly collinear, Px is far smaller than its terms and their rounding.
             noise = ROUNDING * (self.P_sizes @ np.abs(x))
             dual_room += np.minimum(noise, 1e4 * dual_room)
-            row_sizes = np.abs(p.h) + self.G_sizes @ p.magnitudes(x, columns)
+            row_sizes = np.abs(p.h) + self.G_sizes @ np.minimum(
+                p.magnitudes(x, columns), 1e4 * p.magnitudes(x)
+            )
             if not np.isfinite(dual_room).all():
                 return None
             # The objective's slopes to the right and to the left of x.
