@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cvx_sa.algorithms.stored.faint import is_nonlinear
 from cvx_sa.algorithms.stored.stages import spaced
 from cvx_sa.arrays import Array, dense
 from cvx_sa.losses.log_sum_exp import LogSumExp
@@ -29,11 +30,10 @@ def with_whole_labels(model: Model) -> Model:
 
 def _may_shift(term: Term, model: Model) -> bool:
     """Whether some column, such as the intercept's, has a free coefficient in every score."""
-    small = model.small
-    is_held = (small.P.diagonal() > 0) | (small.l1 > 0) | (abs(small.G).sum(axis=0) > 0)
+    is_held = is_nonlinear(model) | (abs(model.small.G).sum(axis=0) > 0)
     for other in model.terms:
         is_held[other.columns] |= not isinstance(other.loss, LogSumExp)
-    is_free = abs(term.coefficients) @ ~(is_held | np.isfinite(small.lower) | np.isfinite(small.upper)) > 0
+    is_free = abs(term.coefficients) @ ~is_held > 0
     by_part = np.split(is_free, np.cumsum([part.width * len(part.scores) for part in term.parts])[:-1])
     return any(
         len(part.scores) == term.scores and own.reshape(term.scores, -1).all(axis=0).any()

@@ -38,7 +38,7 @@ def request_for(
     if tracker.approaching and (refresh or tracker.density is None):
         live_rows = int(np.clip(BAND_ROWS_PER_UNKNOWN * tracker.width, min(count / 100, 10_000), count / 4))
     elif tracker.kinked and (live or tracker.constraint) and not tracker.approaching:
-        live_rows = count if count <= 1.5 * tracker.live_rows else tracker.live_rows
+        live_rows = count if tracker.keeps_all_live(count) else tracker.live_rows
         # Far rows need no stand-ins where curvature speaks for them, or where they add nothing.
         steepness = np.inf if tracker.smooth or tracker.constraint else tracker.steepness
     final = count == tracker.all_rows

@@ -21,7 +21,7 @@ def run_up(estimator: Estimator, stage: Stage, x: Array) -> list[Stage]:
     """The stage, or a soft one before it or in its place."""
     for tracker in estimator.trackers:
         last, count = estimator.rows(tracker), stage.samples[cast(Rows, tracker.term.rows)].count
-        if not isinstance(tracker.term.loss, Rounded) or count <= 1.5 * tracker.live_rows:
+        if not isinstance(tracker.term.loss, Rounded) or tracker.keeps_all_live(count):
             continue
         few, soft = few_rows(tracker.term, last), replace(stage, noise=tracker.width / count, soft=True)
         if tracker.minority(count, few.scores(tracker.term.theta(x))) is not None:

@@ -103,6 +103,9 @@ class Tracker:
         least = LIVE_ROWS if isinstance(self.term.loss, Hinge | Nonpositive) else LIVE_ROWS // 2
         return int(self.effort * (least + LIVE_ROWS_PER_UNKNOWN * self.width))
 
+    def keeps_all_live(self, count: int) -> bool:
+        return count <= 1.5 * self.live_rows
+
     def use_loss(self, loss: Loss) -> None:
         self.term, self.metric_rows = replace(self.term, loss=loss), 0
 
@@ -150,7 +153,7 @@ class Tracker:
         if stage.soft and isinstance(loss, Hinge) and self.width >= least_width:
             self.soften(scores())
             self.use_chords()
-        is_many = not first and count > 1.5 * self.live_rows
+        is_many = not (first or self.keeps_all_live(count))
         self.approaching = isinstance(self.term.loss, Hinge) and is_many and minority is None
         if minority is not None:  # the nearest rows hold all that can matter, so none need stand in
             self.steepness, self.effort = np.inf, max(LIVE_PER_MINORITY * minority / self.live_rows, 1.0)
