@@ -80,7 +80,7 @@ def gap_by_tangents(judge: Judge, proposal: Proposal) -> float | None:
     if (
         not is_held.any()
         or proposal.live
-        or not all(t.smooth and not t.term.root for t in estimator.trackers)
+        or not all(t.smooth and not (t.term.root or t.chordal) for t in estimator.trackers)
     ):
         return None
 

@@ -45,9 +45,7 @@ class Verdicts:
         """An optimum, a certificate or an endless fall. None while there is no proof of any."""
         judge, step = self.judge, proposal.step
         if judge.is_solved(centre):
-            if centre.small.cones.soc and rounds_off_constants(centre.small, centre.x):
-                return self.result(Status.INACCURATE, centre, proposal, ROUNDED)
-            return self.result(Status.OPTIMAL, centre, proposal)
+            return self._optimum(centre, proposal)
         is_refuted = step.status == Status.INFEASIBLE and judge.residual(centre) > judge.tol
         if is_refuted or judge.proves_infeasible(proposal):
             return outcome.infeasible(judge.estimator, step.duals, proposal)
@@ -58,6 +56,11 @@ class Verdicts:
         if is_creeping and judge.residual(centre) <= judge.tol:
             return self._endless_fall(centre, proposal, steps, ratio)
         return None
+
+    def _optimum(self, centre: Centre, proposal: Proposal) -> Result:
+        if centre.small.cones.soc and rounds_off_constants(centre.small, centre.x):
+            return self.result(Status.INACCURATE, centre, proposal, ROUNDED)
+        return self.result(Status.OPTIMAL, centre, proposal)
 
     def _endless_fall(self, centre: Centre, proposal: Proposal, steps: int, ratio: float) -> Result | None:
         """Steps stay slow while scores keep moving, if the objective only nears its infimum or has none."""
@@ -76,7 +79,7 @@ class Verdicts:
     def _on_a_held_tail(self, centre: Centre, proposal: Proposal) -> Result | None:
         if centre.relies_on_extension or (gap := gap_by_tangents(self.judge, proposal)) is None:
             return None
-        result = self.result(Status.OPTIMAL, centre, proposal)
+        result = self._optimum(centre, proposal)
         result.report.gap = gap
         return result
 
