@@ -92,7 +92,7 @@ class Attempt:
 
     @cached_property
     def lost_costs(self) -> Array:
-        return lost_costs(self.program, self.found, self._accuracy)
+        return lost_costs(self.program, self.found, self._accuracy, self.path.judge.gap)
 
     @property
     def _accuracy(self) -> float:

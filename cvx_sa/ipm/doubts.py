@@ -63,19 +63,22 @@ def loses_constraints(program: Program, x: Array, tol: float, forgiving: bool = 
     return bool(_beyond_dust(failing, sizes, point, np.where(may_be_dust, rest, point)).any())
 
 
-def lost_costs(program: Program, solution: Solution, tol: float) -> Array:
-    """The unknowns whose cost the multipliers do not balance, and which have room for it to matter."""
+def lost_costs(program: Program, solution: Solution, tol: float, gap: float | None = None) -> Array:
+    """The unknowns whose cost the multipliers do not balance, and which have room for it to matter.
+
+    In a step a curved unknown's slope vanishes, so it is tested only against the `gap` that the step allows.
+    """
     p, curvature = program, program.P.diagonal()
-    if not len(p.h) or p.origin is not None and curvature.all():
+    is_tested = (curvature == 0) | (p.origin is None or gap is not None)
+    if not (len(p.h) and is_tested.any()):
         return np.zeros(p.size, bool)
-    is_tested = (curvature == 0) | (p.origin is None)  # in a step, a curved unknown's slope vanishes
     for hinges in p.hinges:
         is_tested[hinges.columns] = False
     if p.origin is not None and not p.q[is_tested].any():
         return np.zeros(p.size, bool)
     share, slopes, sizes = _share(tol), p.q + p.P @ solution.x, abs(p.G).T
     own = np.abs(p.q) + p.l1 + abs(p.P) @ np.abs(solution.x)
-    least = share * abs(solution.objective)
+    least = share * abs(solution.objective) + 10 * (gap or 0.0) * (curvature > 0)
 
     def failing(z: Array) -> Array:
         gradient = slopes + z @ p.G

@@ -16,7 +16,7 @@ import scipy.sparse as sp
 from cvx_sa.arrays import Array, Matrix, dense
 from cvx_sa.ipm.cones.product import Product, row_order
 from cvx_sa.ipm.program import ORIGIN_SHARE, Duals, Hinges, Program
-from cvx_sa.ipm.scaling import equilibrate, reciprocal, rescale, squares, typical
+from cvx_sa.ipm.scaling import NOISE, above_noise, equilibrate, reciprocal, rescale, squares, typical
 from cvx_sa.lazy import Lazy
 
 
@@ -114,7 +114,14 @@ class Form:
         if self.program.origin is not None:  # near the optimum, q is only the rounding of such terms
             slopes = np.maximum(slopes, np.abs(curvature * self.program.origin))
         proxies = [*spreads, np.sqrt(np.abs(curvature)), slopes]
-        return equilibrate(G, np.array(proxies), self.cones)
+        return equilibrate(G, np.array(proxies), self.cones, self._limits)
+
+    def _limits(self) -> tuple[Array, Array]:
+        """As they were before any shift to an origin."""
+        p = self.program
+        origin = np.zeros(self.n) if p.origin is None else p.origin
+        h, bounds = p.h + p.G @ origin, np.nan_to_num(np.abs([p.lower + origin, p.upper + origin]), posinf=0)
+        return (h * (np.abs(h) > NOISE * np.abs(p.h)))[self.order], bounds.max(axis=0)
 
     def _fill_rows(self, G: Matrix, matrices: list[Matrix], row_factors: Array, columns: Array) -> None:
         program = self.program
@@ -156,12 +163,13 @@ class Form:
 
     def _typical_length(self, columns: Array, curvature: Array) -> float:
         """A guess at the size of x: from b, else from a Newton step, else from the origin."""
-        b = np.where(np.abs(self.b) > 1e-4 * self.inherited, self.b, 0)
+        b = self.b * (np.abs(self.b) > 1e-4 * self.inherited + NOISE * self.inherited.max(initial=0))
         violated = np.concatenate(
             [np.abs(b[: self.cones.zero]), -b[self.cones.linear.start : self.soft_rows.start]]
         )
         violated = violated[violated > 0]
-        newton = (self.program.q * columns)[curvature > 0] / curvature[curvature > 0]
+        is_curved = above_noise(np.sqrt(np.abs(curvature)))
+        newton = (self.program.q * columns)[is_curved] / curvature[is_curved]
         from_b = max(typical(b), violated.mean() if len(violated) else 0)
         return self.trust_b * from_b or typical(newton) or typical(self.inherited) / ORIGIN_SHARE or 1.0
 
@@ -188,7 +196,8 @@ class Form:
                 row = self._joined_row(hinges.row)
                 self.joins.append((row, span, hinges.weight * self.factors[row] / self.factors[rows]))
         weights /= self.factors[self.soft_rows]
-        self.cost = typical(slopes * length + curvature * length**2) or typical(weights) or 1.0
+        costs = slopes * length + curvature * length**2
+        self.cost = typical(costs[above_noise(costs)]) or typical(weights) or 1.0
         if self.units is not None:
             self.cost = max(self.cost, (slopes + curvature).max())
         self.P = rescale(P, self.columns / self.cost, self.columns) if curvature.any() else None

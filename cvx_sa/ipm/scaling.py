@@ -1,5 +1,7 @@
 """Equilibration: units for the unknowns and the rows, in which the data are of order 1."""
 
+from collections.abc import Callable
+
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
@@ -10,6 +12,9 @@ from cvx_sa.ipm.cones.product import Product
 GEOMETRIC_PASSES = 4
 PASSES = 20
 FAINT = 1e-6  # above the rounding of data in single precision
+NOISE = 1e-12  # beside the largest of its kind, a smaller size is not typical, however many share it
+
+Limits = Callable[[], tuple[Array, Array]]  # the constant of each row, and the size of each unknown's bounds
 
 
 def typical(values: Array) -> float:
@@ -17,6 +22,10 @@ def typical(values: Array) -> float:
     values = np.abs(values[values != 0])
     middle = (len(values) - 1) // 2
     return float(np.partition(values, middle)[middle]) if len(values) else 0.0
+
+
+def above_noise(sizes: Array) -> Array:
+    return sizes > NOISE * sizes.max(initial=0)
 
 
 def reciprocal(values: Array) -> Array:
@@ -42,7 +51,7 @@ def squares(matrix: Matrix, axis: int) -> Array:
     return np.einsum("ij,ij->" + "ji"[axis], matrix, matrix, dtype=float)
 
 
-def equilibrate(G: Matrix, proxies: Array, cones: Product) -> tuple[Array, Array]:
+def equilibrate(G: Matrix, proxies: Array, cones: Product, limits: Limits) -> tuple[Array, Array]:
     """Factors that give the nonzeros of each column of G, and of each cone's rows, a mean square of 1.
 
     Unlike Ruiz's maxima, these means have one fixed point, so the user's units drop out. Each row of
@@ -53,11 +62,11 @@ def equilibrate(G: Matrix, proxies: Array, cones: Product) -> tuple[Array, Array
         squared.eliminate_zeros()
     else:
         squared = np.vstack([G, proxies]) ** 2
-    rows, columns = _squared_factors(_without_noise(squared, cones), cones)
+    rows, columns = _squared_factors(_without_noise(squared, cones, limits), cones)
     return np.sqrt(rows[: G.shape[0]]), np.sqrt(columns)
 
 
-def _without_noise(squared: Matrix, cones: Product) -> Matrix:
+def _without_noise(squared: Matrix, cones: Product, limits: Limits) -> Matrix:
     """A mean square would blow up rounding errors, such as the means of centred columns, to order 1.
 
     An entry is noise if it is faint in its row, both as given and in the units that the others settle.
@@ -74,13 +83,30 @@ def _without_noise(squared: Matrix, cones: Product) -> Matrix:
         matrix = sp.csr_array((values[kept], (row[kept], column[kept])), squared.shape)
         return matrix if sp.issparse(squared) else matrix.toarray()
 
-    rows, columns = _squared_factors(only(~is_faint), cones)
-    m, n = squared.shape
-    cone, unknown = cones.pool(np.arange(m), np.maximum)[row], m + column
-    links = sp.coo_array((values[~is_faint], (cone[~is_faint], unknown[~is_faint])), (m + n, m + n))
-    group = connected_components(links.sign(), directed=False)[1]
-    is_settled = group[cone] == group[unknown]
-    return only(~(is_faint & is_settled & (values * rows[row] * columns[column] < FAINT**2)))
+    others = only(~is_faint)
+    sizes = values * _settled_factors(others, cones, row, column)
+    if (is_open := np.isnan(sizes) & is_faint).any():  # a box or a ball is tied to the rest by its size alone
+        limited = _with_limits(others, *limits())
+        sizes[is_open] = (values * _settled_factors(limited, cones, row, column))[is_open]
+    return only(~(is_faint & (sizes < FAINT**2)))
+
+
+def _settled_factors(squared: Matrix, cones: Product, row: Array, column: Array) -> Array:
+    """For some entries. NaN where no chain of nonzeros links the row with the column."""
+    (m, n), (i, j), (rows, columns) = squared.shape, squared.nonzero(), _squared_factors(squared, cones)
+    cone = cones.pool(np.arange(m), np.maximum)
+    links = sp.coo_array((np.ones(len(i)), (cone[i], m + j)), (m + n, m + n))
+    group = connected_components(links, directed=False)[1]
+    return np.where(group[cone[row]] == group[m + column], rows[row] * columns[column], np.nan)
+
+
+def _with_limits(squared: Matrix, h: Array, bounds: Array) -> Matrix:
+    """With a row for each bound, and a column of constants."""
+    picks = sp.eye_array(len(bounds), format="csr")[bounds > 0]
+    constants = np.r_[h, np.zeros(squared.shape[0] - len(h)), bounds[bounds > 0]]
+    return sp.hstack(
+        [sp.vstack([sp.csr_array(squared), picks]), sp.csr_array(constants[:, None] ** 2)], "csr"
+    )
 
 
 def _squared_factors(squared: Matrix, cones: Product) -> tuple[Array, Array]:
