@@ -73,3 +73,21 @@ def test_labels_are_taken_as_written_where_anything_else_holds_the_shift(hold):
     loss += cp.sum_squares(Z[:, 0] - 50) / 1e5 if hold == "term" else 0
     problem = cp.Problem(cp.Minimize(loss), [Z[:, 0] <= 30, Z[:, 0] >= -30] if hold == "rows" else [])
     assert problem.solve(solver=SA_IPM) == pytest.approx(problem.solve(cp.CLARABEL), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "total"), [([0, None], 1 + 1e-7), ([100, None], 1 + 4e-5), ([None, -3], 1 - 1e-7)]
+)
+def test_a_bound_on_the_other_side_does_not_hold_the_shift(bounds, total):
+    X, labels = sample(200)
+    W, b = cp.Variable((3, 4)), cp.Variable((1, 4), bounds=bounds)
+    Z = X @ W + b
+
+    def problem(labels):
+        loss = cp.sum(cp.log_sum_exp(Z, axis=1)) - cp.sum(cp.multiply(labels, Z))
+        return cp.Problem(cp.Minimize(loss / 200 + cp.sum_squares(W) / 100))
+
+    clean, rounded = problem(labels), problem(total * labels)
+    expected = clean.solve(cp.CLARABEL)
+    rounded.solve(solver=SA_IPM, warm_start=False)
+    assert (rounded.status, clean.objective.value) == (cp.OPTIMAL, pytest.approx(expected, rel=1e-7))
