@@ -213,6 +213,18 @@ def test_a_short_table_of_powers():
         cp.Problem(cp.Minimize(squares + cp.sum_squares(w[1:]) / 1000)).solve(solver=SA_IPM)
 
 
+def test_a_ridge_that_only_just_outweighs_a_lost_power_proves_no_optimum():
+    """Elimination in fractions gives a least value that is lower by 5e-8 of itself."""
+    rng, w = np.random.default_rng(8), cp.Variable(9)
+    years = 1990.0 + rng.integers(0, 31, 12)
+    y = np.sin(6 * (years - 1990) / 31) + 0.3 * rng.normal(size=12)
+    squares = cp.sum_squares(years[:, None] ** np.arange(9) @ w - y)
+    problem = cp.Problem(cp.Minimize(squares + 1e-3 * cp.sum_squares(w[1:])))
+    with pytest.warns(UserWarning, match="more digits"):
+        assert problem.solve(solver=SA_IPM) == pytest.approx(0.452988552, rel=1e-3)
+    assert problem.status == cp.OPTIMAL_INACCURATE
+
+
 def test_a_repeated_power_is_not_lost():
     raw, clean, y = powers_of_years(4)
     problem = cp.Problem(cp.Minimize(cp.sum_squares(np.c_[raw, raw[:, 4] / 3] @ cp.Variable(6) - y)))

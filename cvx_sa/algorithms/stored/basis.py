@@ -114,12 +114,16 @@ class Basis:
         return np.clip(np.where(small.holds(own), own, x), small.lower, small.upper)
 
     def may_hide_gain(self, small: Program, x: Array, size: float) -> bool:
-        """Whether x could move by its own size along a lost column, at a penalty below `size`."""
+        """Whether x could move by its own size along a lost column, at a penalty that hides a gain.
+
+        A score move of δ at a penalty of c can gain size·δ²/c. What is lost is at most 100 times the
+        rounding of x, whose square has just proved to be within the tolerance.
+        """
         for direction in self.directions.T[self.is_lost]:
             move = direction * np.abs(x[direction != 0] / direction[direction != 0]).max()
             for far in (x + move, x - move):
                 is_inside = (small.lower <= far).all() and (far <= small.upper).all()
-                if is_inside and small.objective(far) - small.objective(x) <= size:
+                if is_inside and small.objective(far) - small.objective(x) <= 100**2 * size:
                     return True
         return False
 
