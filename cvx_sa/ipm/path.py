@@ -22,6 +22,7 @@ MAX_ITERATIONS = 300
 PATIENCE = 8  # iterations without progress
 FINISHING_STEPS = 4
 CERTAIN, CONVINCING = 1e-13, 1e-10  # a certificate that ends the solve, and one that explains a stall
+ROUNDED = 1e-13  # of the terms of an equation
 USABLE = 1e-4  # the largest relative error of an inaccurate answer
 
 _deadline = ContextVar("deadline", default=np.inf)
@@ -74,8 +75,11 @@ class Path:
             return False
         # Refinement doubles the cost of a solve, so it starts when rounding first shows in a residual.
         for before, after, size in (old.rx, new.rx, new.z_size), (old.rz, new.rz, new.x_size):
-            if not self.kkt.careful and (stray := norm(after - shrink * before)) > 0.1 * norm(after):
-                self.kkt.careful = stray > 1e-4 * self.tol * min(size, 1) * new.tau
+            most = max(0.1 * norm(after), 1e-4 * self.tol * min(size, 1) * new.tau)
+            if not self.kkt.careful and norm(stray := after - shrink * before) > most:
+                # An equation of huge terms, as an outlier has, is off by their rounding in any case.
+                scales = new.column_scales if after is new.rx else new.row_scales
+                self.kkt.careful = bool(np.any(np.abs(stray) > most + ROUNDED * scales))
         self.previous, self.point, self.quality = old, new, self.judge.quality(new)
         self.iterations += 1
         self._record(new, 1 - shrink)

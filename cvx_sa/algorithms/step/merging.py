@@ -63,8 +63,9 @@ def solve_in_groups(program: Program, tol: float, gap: float | None, warm: Solut
 
 
 def _is_large(hinges: Hinges) -> bool:
+    """The means of sparse rows are dense, so it takes more of those for groups to pay."""
     many = max(MANY_ROWS, MANY_ROWS_PER_UNKNOWN * len(hinges.columns))
-    return hinges.weight is not None and len(hinges.offset) > many
+    return hinges.weight is not None and len(hinges.offset) > many * (4 if sp.issparse(hinges.matrix) else 1)
 
 
 def _held(hinges: Hinges) -> Hinges:
