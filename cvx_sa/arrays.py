@@ -16,7 +16,9 @@ def dense(matrix: Matrix) -> Array:
 
 def scale_rows(matrix: Matrix, factors: Array) -> Matrix:
     if sp.issparse(matrix):
-        return sp.diags_array(factors) @ matrix
+        rows = matrix.tocsr()
+        values = rows.data * np.repeat(factors, np.diff(rows.indptr))
+        return sp.csr_array((values, rows.indices.copy(), rows.indptr.copy()), rows.shape)
     return matrix * factors[:, None]
 
 
@@ -36,4 +38,21 @@ def product(left: Matrix, right: Matrix) -> Array:
 
 def square(matrix: Matrix) -> Array:
     """matrixᵀ matrix, dense and in double precision."""
-    return dense(product(matrix.T, matrix)).astype(float, copy=False)
+    if sp.issparse(matrix):
+        return _sparse_square(matrix)
+    return product(matrix.T, matrix).astype(float, copy=False)
+
+
+def _sparse_square(matrix: Matrix) -> Array:
+    """A sparse product is slow for each pair of entries, so columns that are mostly full are made dense."""
+    columns = sp.csr_array(matrix.T)
+    is_full = np.diff(columns.indptr) > matrix.shape[0] / 4
+    if is_full.sum() < 4:
+        return dense(columns @ matrix)
+    full, others = dense(columns[is_full].T), columns[~is_full]
+    total = np.empty((len(is_full), len(is_full)))
+    total[np.ix_(is_full, is_full)] = square(full)
+    total[np.ix_(~is_full, ~is_full)] = dense(others @ others.T)
+    total[np.ix_(~is_full, is_full)] = mixed = others @ full
+    total[np.ix_(is_full, ~is_full)] = mixed.T
+    return total

@@ -132,6 +132,8 @@ class Chunk:
         """Σ_i weight_i·J_iᵀ curvature_i J_i, where J_i is the Jacobian of row i's scores in θ."""
         width, several = len(self.term.shift), isinstance(curvature, Curvature)
         size = max(GRAM_ENTRIES // width, 1000) if several else _gram_rows(width)
+        if (entries := self.entries) < SPARSE_SHARE * width * self.count:
+            size = max(size, int(BLOCK_ENTRIES * self.count / max(entries, 1)))
         if self.count > 1.5 * size:  # the Jacobian is a copy, and with several scores many times the data
             weight = np.broadcast_to(weight, self.count)
             blocks = (slice(start, start + size) for start in range(0, self.count, size))
@@ -173,6 +175,12 @@ class Chunk:
         return [self.jacobian(np.outer(unit, np.ones(self.count))) for unit in np.eye(self.term.scores)]
 
     @property
+    def entries(self) -> int:
+        """Those that the Jacobian stores."""
+        sizes = (self.count if data is None else data.size for data in self._data)
+        return sum(size * len(part.scores) for size, part in zip(sizes, self.term.parts, strict=True))
+
+    @property
     def _is_plain(self) -> bool:
         """Whether the Jacobian is dense data side by side, with no scale for each row."""
         return not any(map(sp.issparse, self._data)) and not any(map(np.ndim, self._scales))
@@ -200,9 +208,10 @@ class Chunk:
                     places.append(np.arange(start, start + part.width))
                 start += part.width
         columns = np.concatenate(places)
-        stored = sum(data.nnz if sp.issparse(data) else data.size for data, _ in blocks)
+        stored = sum(data.size for data, _ in blocks)
         if stored < SPARSE_SHARE * self.count * len(columns):
-            return sp.hstack([sp.csr_array(scale_rows(*pair)) for pair in blocks], format="csr"), columns
+            scaled = [sp.csr_array(scale_rows(*pair)) for pair in blocks]
+            return scaled[0] if len(scaled) == 1 else sp.hstack(scaled, format="csr"), columns
         matrix, start = np.empty((self.count, len(columns)), precision), 0
         for data, factor in blocks:
             np.multiply(dense(data), factor[:, None], out=matrix[:, start : start + data.shape[1]])

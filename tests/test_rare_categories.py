@@ -89,7 +89,7 @@ def test_least_squares_with_many_rare_categories_forms_one_gram_matrix():
     rng = np.random.default_rng(0)
     table = np.c_[np.eye(89)[rng.zipf(1.5, 280_000) % 89], rng.integers(1990, 2010, 280_000)]
     y = table @ rng.normal(size=90) + rng.normal(size=len(table))
-    problem = cp.Problem(cp.Minimize(cp.sum_squares(data(table) @ cp.Variable(90) - y)))
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(data(table.astype(np.int16)) @ cp.Variable(90) - y)))
     residuals = table @ np.linalg.solve(table.T @ table, y @ table) - y
     assert problem.solve(solver=SA_IPM) == pytest.approx(residuals @ residuals, rel=1e-8)
     assert problem.solver_stats.extra_stats.passes <= 2

@@ -64,6 +64,6 @@ def test_a_warm_solve_does_not_sort_the_rows_again():
 
 def test_rows_that_differ_by_less_than_their_keys_can_show_are_not_merged():
     table = X[PICKS].copy()
-    assert distinct_rows(Rows({0: table}), Workers()).rows.count == 150
+    assert distinct_rows(Rows({0: table}), Workers())[0].count == 150
     table[:, 0] = 1e-30 * (np.arange(len(table)) == 9000)
     assert distinct_rows(Rows({0: table}), Workers()) is None

@@ -21,3 +21,9 @@ class Logistic(FusedLoss):
     def curvature(self, z: Array) -> Array:
         tail = np.exp(-np.abs(z))
         return tail / (1 + tail) ** 2
+
+    def chord(self, z: Array, slope: Array | float) -> Array:
+        """A row that is on its steep side stops 2 beyond the bend, as it does from the bend itself."""
+        tail = np.exp(-np.abs(z))
+        above = np.maximum(tail, z > 0) / (1 + tail)
+        return np.maximum(tail / (1 + tail) ** 2, np.sign(z) * (above - slope) / (np.abs(z) + 2))

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
+from cvx_sa.rows.frame import Frame
 
 
 class DenseReader:
@@ -50,6 +51,13 @@ def is_in_memory(array: Any) -> bool:
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     return isinstance(array, np.ndarray) and not isinstance(owner, mmap.mmap)
+
+
+def is_at_hand(array: Any) -> bool:
+    """Whether it is in memory, in a form in which scattered rows or one more pass cost little."""
+    if sp.issparse(array):
+        return array.format == "csr" and is_in_memory(array.data)
+    return isinstance(array, Frame) or is_in_memory(array)
 
 
 def gathers_quickly(array: Any) -> bool:

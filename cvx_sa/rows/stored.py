@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
-from cvx_sa.rows.access import Selection, gathers_quickly, is_in_memory, reader
+from cvx_sa.rows.access import Selection, gathers_quickly, is_at_hand, reader
 from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.threads import Workers
 
@@ -46,8 +46,7 @@ class Rows:
 
     @property
     def is_at_hand(self) -> bool:
-        """Whether all is dense and in memory, so that scattered rows or one more pass cost little."""
-        return all(map(is_in_memory, self.arrays.values()))
+        return all(map(is_at_hand, self.arrays.values()))
 
     def take(self, indices: Array) -> Batch:
         """The rows at these sorted indices, in memory."""

@@ -16,7 +16,7 @@ from cvx_sa.algorithms.stored.density import density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary, fold
 from cvx_sa.algorithms.stored.gathering import gather
-from cvx_sa.algorithms.stored.sampling import glimpse_squares, request_for, wants_whole_hessian
+from cvx_sa.algorithms.stored.sampling import glimpse_squares, request_for, row_entries, wants_whole_hessian
 from cvx_sa.algorithms.stored.stages import Stage, all_rows, few_rows, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, dense
@@ -41,6 +41,7 @@ class Estimator:
 
     def stages(self) -> Iterable[Stage]:
         for tracker in self.trackers:
+            tracker.entries = row_entries(tracker.term)
             glimpse_squares(tracker)
         whole = all(map(wants_whole_hessian, self.trackers))
         if whole and self.monitor.rows_left >= self.stage.size:

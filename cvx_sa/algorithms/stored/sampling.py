@@ -3,6 +3,7 @@
 from typing import cast
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
 from cvx_sa.algorithms.stored.draw import Request
@@ -10,6 +11,8 @@ from cvx_sa.algorithms.stored.stages import PILOT_ROWS, few_rows, is_vast_square
 from cvx_sa.algorithms.stored.survey import has_rare_rows
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
+from cvx_sa.chunk import Chunk
+from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
 
 TIES_PER_LIVE_ROW = (1, 64)  # at first, and once it is known that they have to be live
@@ -19,6 +22,8 @@ EXACT_SQUARES_WIDTH = 80  # up to here, double precision costs less than the pas
 WHOLE_SQUARES = ((56, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
 WHOLE_UNEVEN_SQUARES = ((128, np.inf), (250, 3000), (np.inf, 256))  # rare rows make a sample cost more
 COSTLY_GRAM = 1e8  # multiplications, from which single precision is tried before it is known to be enough
+LIGHT_ENTRIES = 24  # in a row, up to which its part of the Hessian costs no more than its sketch
+LIGHT_ROWS_PER_UNKNOWN = 1000  # sparse entries cost more, so on taller data a sample wins again
 BAND_ROWS_PER_UNKNOWN = 150
 CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
 LEAST_ROWS_PER_UNKNOWN = 16  # and within 60%, where more would cost several passes
@@ -71,6 +76,7 @@ def request_for(
 def wants_whole_hessian(tracker: Tracker) -> bool:
     limits = WHOLE_UNEVEN_SQUARES if tracker.has_rare_rows else WHOLE_SQUARES
     pays = any(tracker.width <= most and tracker.all_rows <= each * tracker.width for most, each in limits)
+    pays |= _is_light(tracker)
     pays &= tracker.has_rare_rows or not is_vast_squares(tracker.term)
     return tracker.quadratic and (tracker.repeated or pays)
 
@@ -88,9 +94,24 @@ def glimpse_squares(tracker: Tracker) -> None:
             tracker.well_conditioned = False
 
 
+def row_entries(term: Term) -> float:
+    """How many a row of its Jacobian holds."""
+    rows = cast(Rows, term.rows)
+    if not any(map(sp.issparse, rows.arrays.values())):
+        return len(term.shift)
+    return (few := Chunk(term, rows.slice(0, PILOT_ROWS))).entries / few.count
+
+
+def _is_light(tracker: Tracker) -> bool:
+    """Whether the Hessian of all rows costs less than drawing rows for it by their leverage."""
+    is_short = tracker.is_sparse and tracker.all_rows <= LIGHT_ROWS_PER_UNKNOWN * tracker.width
+    return tracker.term.scores == 1 and (tracker.entries if is_short else tracker.width) <= LIGHT_ENTRIES
+
+
 def _wants_exact_hessian(tracker: Tracker) -> bool:
     """With it, a sum of squares needs no further pass, in this solve or the next."""
-    return wants_whole_hessian(tracker) and (tracker.repeated or tracker.width <= EXACT_SQUARES_WIDTH)
+    is_cheap = tracker.is_sparse or tracker.width <= EXACT_SQUARES_WIDTH
+    return wants_whole_hessian(tracker) and (tracker.repeated or is_cheap)
 
 
 def metric_cost(tracker: Tracker) -> float:
@@ -116,7 +137,7 @@ def _single_will_do(tracker: Tracker, count: int, whole: bool) -> bool:
     costly = count * tracker.width**2 >= COSTLY_GRAM
     # Slow steps on squares can only be the precision's fault. Other losses have their own bend to blame.
     is_suspect = tracker.effort > (1 if tracker.quadratic else 32)
-    if whole and (_wants_exact_hessian(tracker) or is_suspect or not costly):
+    if tracker.is_sparse or whole and (_wants_exact_hessian(tracker) or is_suspect or not costly):
         return False
     # Several scores often share a direction that changes nothing, and then the metric is singular.
     return (
@@ -128,6 +149,8 @@ def _curvature_rows(tracker: Tracker, count: int, final: bool) -> float:
     """On all rows, a sample that costs about half a pass, which balances the passes that it saves."""
     is_plain = tracker.quadratic or (tracker.even and tracker.smooth)
     if tracker.metric is None or (wants_whole_hessian(tracker) if final else is_plain):
+        return np.inf
+    if _is_light(tracker) and tracker.smooth and not tracker.even:
         return np.inf
     rows: float = CURVATURE_ROWS_PER_UNKNOWN * tracker.term.freedom
     if tracker.smooth and final:

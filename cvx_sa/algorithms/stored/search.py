@@ -10,13 +10,13 @@ from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.step.subproblem import Step
 from cvx_sa.algorithms.stored import outcome
 from cvx_sa.algorithms.stored.centre import Centre
+from cvx_sa.algorithms.stored.compact import Compact
 from cvx_sa.algorithms.stored.descent import Descent
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.feasibility import constraints_of
 from cvx_sa.algorithms.stored.guide import Guide
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rebasing import Inspection, Rebasing
-from cvx_sa.algorithms.stored.repeats import Repeats
 from cvx_sa.algorithms.stored.resolution import above_apexes
 from cvx_sa.algorithms.stored.small import projection, seconds_left, solve_small
 from cvx_sa.algorithms.stored.soft import run_up
@@ -43,12 +43,12 @@ DUST = 1e-12
 class Kept:
     """What a solve leaves for the next."""
 
-    repeats: Repeats | None = None
-    memory: Any = None  # of the solve on the distinct rows
+    compact: Compact | None = None
+    memory: Any = None  # of the solve on the compact tables
 
 
 def solve_stored(model: Model, options: Options, previous: Result | None = None) -> Result:
-    """The search runs inside two rewrites: equal rows are merged, and faint columns get a better basis."""
+    """The search runs inside two rewrites: tables are made compact, and faint columns get a better basis."""
     monitor = Monitor(options, sum(rows.count for rows in tables(model.terms)))
     tol = STORED_TOL if options.tol is None else options.tol
     if not model.terms:
@@ -61,9 +61,9 @@ def solve_stored(model: Model, options: Options, previous: Result | None = None)
         return Search(model, monitor, pool, tol).run(previous, inspect)
 
     with workers(options.threads, options.verbose) as pool, within(seconds_left(monitor)):
-        repeats = Repeats.of(model, kept.repeats, monitor, pool)
-        result = repeats.spread(model, Rebasing(repeats.merged(model), monitor, pool).solve(search, previous))
-    return replace(result, memory=Kept(repeats, result.memory))
+        compact = Compact.of(model, kept.compact, monitor, pool)
+        result = Rebasing(compact.rewritten(model), monitor, pool).solve(search, previous)
+    return replace(compact.spread(model, result), memory=Kept(compact, result.memory))
 
 
 class Search:

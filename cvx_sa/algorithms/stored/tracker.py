@@ -12,10 +12,12 @@ from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary
 from cvx_sa.algorithms.stored.stages import Stage
 from cvx_sa.arrays import Array
+from cvx_sa.chunk import SPARSE_SHARE
 from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.extension import extended, needs_extension, reaching
 from cvx_sa.losses.huber import Huber, SharpHuber
+from cvx_sa.losses.logistic import Logistic
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.losses.rounding import Rounded
 from cvx_sa.losses.square import Square
@@ -30,6 +32,7 @@ LOPSIDED = 0.035  # of the rows on one side of a hinge; the pilot then has half 
 MINORITY_PER_UNKNOWN = 20  # with more such rows, their density is the better guide
 LIVE_PER_MINORITY = 3
 CHORD_STEPS = 8
+MANY_CATEGORIES = 48  # unknowns; from here, a sample of uneven rows sends some of them astray
 ARRIVED = 1.0  # a strain below which a chord is no better than the curvature
 
 
@@ -45,6 +48,7 @@ class Tracker:
     well_conditioned: bool | None = None  # whether single precision holds the metric, once that is known
     even: bool = False  # whether a sample found all rows alike, so that no sketch is needed
     has_rare_rows: bool = False  # whether a glimpse found some; only least squares takes one
+    entries: float = np.inf  # in a row of its Jacobian
     unevenness: float = 0.0  # the most that a sketch has found in this stage, since one alone can miss it
     gram: Array | None = None  # the metric of the damping
     sample_gram: Array | None = None  # what the metric will be once a rounded hinge is sharp
@@ -79,7 +83,7 @@ class Tracker:
     def has_chords(self) -> bool:
         """Not in a limit, where their excess of curvature would make a step seem infeasible."""
         is_poisson = isinstance(self.original.loss, Exponential) and self.original.tilt != 0.0
-        return self.term.bound is None and (is_poisson or isinstance(self.term.loss, Rounded))
+        return self.term.bound is None and (is_poisson or isinstance(self.term.loss, Rounded | Logistic))
 
     @property
     def quadratic(self) -> bool:
@@ -99,12 +103,17 @@ class Tracker:
         return len(self.term.shift)
 
     @property
+    def is_sparse(self) -> bool:
+        return self.entries < SPARSE_SHARE * self.width
+
+    @property
     def live_rows(self) -> int:
         least = LIVE_ROWS if isinstance(self.term.loss, Hinge | Nonpositive) else LIVE_ROWS // 2
         return int(self.effort * (least + LIVE_ROWS_PER_UNKNOWN * self.width))
 
     def keeps_all_live(self, count: int) -> bool:
-        return count <= 1.5 * self.live_rows
+        """Sparse rows cost little beside the matrix of the unknowns, so a second sample seldom pays."""
+        return count <= (6 if self.is_sparse and self.effort > 1 else 1.5) * self.live_rows
 
     def use_loss(self, loss: Loss) -> None:
         self.term, self.metric_rows = replace(self.term, loss=loss), 0
@@ -113,9 +122,8 @@ class Tracker:
         """For a warm start on the same rows. The term is `factor` times the old one, unless that is 0."""
         used = self.term if term is self.original else replace(term, loss=self.term.loss)
         if not factor:
-            return Tracker(
-                term, used, True, self.metric, well_conditioned=False, column_sizes=self.column_sizes
-            )
+            fresh = Tracker(term, used, True, self.metric, well_conditioned=False)
+            return replace(fresh, column_sizes=self.column_sizes, entries=self.entries)
         metric, density = self.metric, self.density
         if self.smooth and metric is not None:
             metric = factor * metric
@@ -144,9 +152,11 @@ class Tracker:
         self.exact_metric, self.gram, self.effort, self.pinned = False, None, 1.0, np.arange(0)
         if isinstance(self.term.loss, SharpHuber | Rounded):
             self.term, self.chordal = self.original, False
-        loss = self.term.loss
+        loss, was_even = self.term.loss, self.even
         self.density, self.steepness, self.even = None, 1.0, self.even and stage.final
         self.unevenness, self.chord_steps = self.unevenness * stage.final, 0
+        if not (first or was_even) and self.width >= MANY_CATEGORIES:
+            self.chord_steps = int(self.has_chords)
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
         least_width = SOFT_PILOT_WIDTH * (1 if self.term.bound is None else 2)

@@ -6,7 +6,7 @@ from operator import add
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix, dense, scale_rows, square
+from cvx_sa.arrays import Array, Matrix, scale_rows, square
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT
 from cvx_sa.ipm.kkt.bordered import Bordered
@@ -20,7 +20,7 @@ THREADED_WORK = 2e7  # multiplications that repay waking the other threads
 def gram(matrix: Matrix, weights: Array) -> Array:
     """matrixᵀ diag(weights) matrix."""
     if sp.issparse(matrix):
-        return dense(matrix.T @ scale_rows(matrix, weights))
+        return square(scale_rows(matrix, np.sqrt(weights)))
     (rows, columns), roots = matrix.shape, np.sqrt(weights)
     size = max(CHUNK_ENTRIES // max(columns, 1), min(columns, 512))  # enough to outweigh adding the results
 
