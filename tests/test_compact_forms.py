@@ -10,7 +10,7 @@ import scipy.sparse as sp
 import cvx_sa
 from benchmarks.families import make
 from cvx_sa.algorithms.step import merging
-from cvx_sa.algorithms.stored import gathering, stages, tracker
+from cvx_sa.algorithms.stored import gathering, tracker
 from cvx_sa.chunk import Chunk
 from cvx_sa.ipm import pivoting, screening
 from cvx_sa.lazy import Lazy
@@ -130,12 +130,3 @@ def test_a_quantile_with_fixed_effects_takes_few_passes_and_sparse_live_rows(lev
     )
     assert problem.solve(solver=cvx_sa.SA_IPM) == pytest.approx(left @ (level - (left < 0)), rel=1e-8)
     assert problem.solver_stats.extra_stats.passes < 10 and sp.issparse(made[-1])
-
-
-def test_vast_least_squares_takes_a_sample_and_agrees_with_the_normal_equations(monkeypatch):
-    monkeypatch.setattr(stages, "VAST", (100_000, 5))
-    instance, w = make("lasso", rows=100_000, features=6), cp.Variable(6)
-    problem = cp.Problem(cp.Minimize(cp.sum_squares(instance.X @ w - instance.y)))
-    expected = np.linalg.lstsq(instance.X, instance.y)[1][0]
-    assert problem.solve(solver=cvx_sa.SA_IPM) == pytest.approx(expected, rel=1e-8)
-    assert problem.solver_stats.extra_stats.history[0].sample_size < 100_000

@@ -1,9 +1,11 @@
 """Rows that can be read again: take some, or map-reduce over all."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
@@ -73,6 +75,21 @@ class Rows:
         size = _chunk_rows(self.arrays, cache)
         starts = range(0, max(self.count, 1), size)
         return workers.sum(lambda start: fold(self.slice(start, start + size), start), starts)
+
+
+class Stripes(Rows):
+    """Some of a table's equal stretches, to be folded where they lie."""
+
+    def __init__(self, rows: Rows, stretches: int, chosen: Sequence[int]):
+        self._rows, self.arrays = rows, rows.arrays
+        self._spans = [(k * rows.count // stretches, (k + 1) * rows.count // stretches) for k in chosen]
+        self.count = sum(stop - start for start, stop in self._spans)
+
+    def reduce(self, fold: Callable[[Batch, int], S], workers: Workers, cache: Cache = JUST_THE_DATA) -> S:
+        size = _chunk_rows(self.arrays, cache)
+        edges = (np.linspace(a, b, math.ceil((b - a) / size) + 1, dtype=int).tolist() for a, b in self._spans)
+        chunks = [chunk for each in edges for chunk in pairwise(each)]
+        return workers.sum(lambda chunk: fold(self._rows.slice(*chunk), chunk[0]), chunks)
 
 
 def _chunk_rows(arrays: Batch, cache: Cache) -> int:

@@ -249,13 +249,9 @@ class Estimator:
         for k, (tracker, old) in enumerate(zip(self.trackers, before.summaries, strict=True)):
             if tracker.quadratic and tracker.exact_metric and tracker.metric is not None:
                 step = requests[k].theta - before.requests[k].theta
-                change = tracker.metric @ step
-                value = old.value + step @ (old.gradient + change / 2)
-                if old.magnitude + (np.abs(step) @ np.sqrt(np.diag(tracker.metric))) ** 2 < 1e4 * abs(value):
-                    magnitude = abs(value) + old.magnitude - abs(old.value)
-                    known[k] = replace(
-                        old, value=value, gradient=old.gradient + change, magnitude=magnitude, hessian=None
-                    )
+                new, reach = old.moved(step, tracker.metric), np.abs(step) @ np.sqrt(np.diag(tracker.metric))
+                if old.magnitude + reach**2 < 1e4 * abs(new.value):
+                    known[k] = new
         return known
 
 

@@ -63,6 +63,13 @@ class Summary:
             max(self.balancing_slope, other.balancing_slope),
         )
 
+    def moved(self, step: Array, hessian: Array) -> "Summary":
+        """After a step in θ, by the quadratic model."""
+        change = hessian @ step
+        value = self.value + step @ (self.gradient + change / 2)
+        magnitude = abs(value) + self.magnitude - abs(self.value)
+        return replace(self, value=value, gradient=self.gradient + change, magnitude=magnitude, hessian=None)
+
     def scaled(self, factor: float) -> "Summary":
         return replace(
             self,

@@ -7,7 +7,7 @@ import scipy.sparse as sp
 
 from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
 from cvx_sa.algorithms.stored.draw import Request
-from cvx_sa.algorithms.stored.stages import PILOT_ROWS, few_rows, is_vast_squares
+from cvx_sa.algorithms.stored.stages import PILOT_ROWS, few_rows
 from cvx_sa.algorithms.stored.survey import has_rare_rows
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
@@ -19,7 +19,7 @@ TIES_PER_LIVE_ROW = (1, 64)  # at first, and once it is known that they have to 
 TIED_ENTRIES = 300_000  # so many cost less live than the passes that would balance them
 EXACT_SQUARES_WIDTH = 80  # up to here, double precision costs less than the pass that would check single
 # Where the Gram matrix of all rows costs less than the passes it saves: (unknowns, rows for each), at most.
-WHOLE_SQUARES = ((56, np.inf), (EXACT_SQUARES_WIDTH, 25_000), (250, 3000), (np.inf, 64))
+WHOLE_SQUARES = ((36, np.inf), (56, 60_000), (EXACT_SQUARES_WIDTH, 12_000), (250, 4000), (np.inf, 64))
 WHOLE_UNEVEN_SQUARES = ((128, np.inf), (250, 3000), (np.inf, 256))  # rare rows make a sample cost more
 COSTLY_GRAM = 1e8  # multiplications, from which single precision is tried before it is known to be enough
 LIGHT_ENTRIES = 24  # in a row, up to which its part of the Hessian costs no more than its sketch
@@ -77,7 +77,6 @@ def wants_whole_hessian(tracker: Tracker) -> bool:
     limits = WHOLE_UNEVEN_SQUARES if tracker.has_rare_rows else WHOLE_SQUARES
     pays = any(tracker.width <= most and tracker.all_rows <= each * tracker.width for most, each in limits)
     pays |= _is_light(tracker)
-    pays &= tracker.has_rare_rows or not is_vast_squares(tracker.term)
     return tracker.quadratic and (tracker.repeated or pays)
 
 

@@ -22,6 +22,7 @@ from cvx_sa.algorithms.stored.small import projection, seconds_left, solve_small
 from cvx_sa.algorithms.stored.soft import run_up
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
+from cvx_sa.algorithms.stored.sweep import is_worth_sweeping, sweep
 from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
 from cvx_sa.algorithms.stored.verdicts import OUT_OF_BUDGET, Verdicts
 from cvx_sa.algorithms.stored.warm import Memory
@@ -113,6 +114,8 @@ class Search:
         """The first centre on all rows."""
         estimator, start, settled = self.estimator, self.x, None
         for stage in (each for plain in estimator.stages() for each in run_up(estimator, plain, self.x)):
+            if stage.final and settled is not None and is_worth_sweeping(estimator):
+                self.x = sweep(estimator, self.x, self.tol or 1e-12)
             estimator.begin(stage, self.x, first=settled is None)
             centre = estimator.restart(start) if settled is None else self._enter(start, settled)
             if not stage.final:

@@ -13,7 +13,6 @@ from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss, SmoothLoss
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
-from cvx_sa.rows.access import gathers_quickly
 from cvx_sa.rows.columns import COUNTS
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
@@ -22,7 +21,6 @@ PILOT_ROWS = 1000
 PILOT_ROWS_PER_UNKNOWN = 16
 GROWTH = 16
 SAMPLE_ENTRIES = (4_000_000, 2**24)  # past the first, a sample grows more slowly; past the second, not at all
-VAST = 4_000_000, 40  # rows and columns
 
 
 @dataclass(frozen=True)
@@ -83,15 +81,6 @@ def stages(
     yield all_rows(terms)
 
 
-def is_vast_squares(term: Term) -> bool:
-    """Then the largest sample and two passes, which mostly do, cost less than a Gram matrix of all rows."""
-    rows = cast(Rows, term.rows)
-    is_vast = rows.count >= VAST[0] and len(term.shift) >= VAST[1]
-    if not (is_vast and isinstance(term.loss, Square) and rows.is_at_hand):
-        return False
-    return all(array.ndim == 1 or gathers_quickly(array) for array in rows.arrays.values())
-
-
 def spaced(rows: Rows, most: int = PILOT_ROWS) -> Array:
     """The indices of a few rows from all over."""
     return np.arange(0, rows.count, -(-rows.count // most))
@@ -108,8 +97,9 @@ def _sizes(terms: Sequence[Term], rows: Rows, monitor: Monitor) -> tuple[int, in
         raise BudgetEnded
     width, budget = max(sum(part.width for part in term.parts) for term in terms), monitor.rows_left / 8
     pilot = min(max(PILOT_ROWS, PILOT_ROWS_PER_UNKNOWN * max(term.freedom for term in terms)), max(budget, 1))
-    entries = np.inf if all(map(is_vast_squares, terms)) else rows.count * width / 64
-    most = min(np.clip(entries, *SAMPLE_ENTRIES) / width, rows.sample_limit(width), budget)
+    entries = np.clip(rows.count * width / 64, *SAMPLE_ENTRIES)
+    entries *= 2 if all(isinstance(term.loss, Square) for term in terms) else 1  # they read it only once
+    most = min(entries / width, rows.sample_limit(width), budget)
     return int(pilot), int(max(pilot, min(rows.count / GROWTH, most)))
 
 

@@ -9,6 +9,7 @@ from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.floor import floor
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.resolution import least_move
+from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.model import Term
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35 to 60% too large
@@ -126,7 +127,8 @@ class Judge:
             return min(earlier, abs(fall + repair))
         if proof.centre is not centre:
             return np.inf
-        return SAFETY * abs(centre.repair_cost(proof.prices) - proof.step.least_change)
+        safety = max(map(_safety, self.estimator.trackers))
+        return safety * abs(centre.repair_cost(proof.prices) - proof.step.least_change)
 
     def gap(self, centre: Centre) -> float:
         return self.estimate(centre) if self._lower > -np.inf or self.curvature_holds(centre) else np.inf
@@ -216,6 +218,13 @@ class Judge:
         least = proposal.step.least_change - (SAFETY - 1) * proposal.decrease
         settled = proposal.decrease <= max(1e-6 * violation, 1e-2 * self.tol)
         return proposal.restoring and proposal.sound and settled and least > max(self.tol, 1e-12)
+
+
+def _safety(tracker: Tracker) -> float:
+    """Squares have only their sample's error. Even rows are allowed twice the deviation of Gaussian ones."""
+    if not (tracker.quadratic and tracker.even and tracker.term.bound is None and not tracker.term.root):
+        return SAFETY
+    return min(float(1 + 2 * np.sqrt(tracker.width / max(tracker.metric_rows, 1))) ** 2, SAFETY)
 
 
 def _has_own_scale(term: Term) -> bool:
