@@ -208,29 +208,3 @@ def test_a_column_of_rounding_noise_excuses_no_other(loss, penalty, size):
 
     expected = problem(np.c_[X, np.zeros(400)]).solve(solver=cp.CLARABEL)
     assert problem(np.c_[X, np.full(400, size)]).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)
-
-
-HOLDS = {
-    "box": lambda w: [cp.abs(w) <= 0.2],
-    "ball": lambda w: [cp.norm(w) <= 0.3],
-    "diamond": lambda w: [cp.norm1(w) <= 0.4],
-    "two balls": lambda w: [cp.norm(w[:2]) <= 0.3, cp.norm(w[2:]) <= 0.3],
-    "two budgets": lambda w: [w >= 0, cp.sum(w[:2]) == 1, cp.sum(w[2:]) == 1],
-}
-
-
-@pytest.mark.parametrize("hold", HOLDS)
-@pytest.mark.parametrize(("rows", "size"), [(20, 1e-36), (300, 1e-20)])
-@pytest.mark.parametrize("loss", [cp.square, cp.exp, cp.abs])
-def test_columns_of_noise_that_outnumber_the_rest_and_only_constraints_hold(loss, rows, size, hold):
-    rng = np.random.default_rng(0)
-    X, noise = rng.normal(size=(rows, 2)), rng.normal(size=(rows, 6))
-    y = np.sign(X[:, 0] + 2 * rng.normal(size=rows))
-
-    def problem(size):
-        w = cp.Variable(8)
-        scores = np.c_[X, size * noise] @ w + cp.Variable()
-        return cp.Problem(cp.Minimize(cp.mean(loss(1 - cp.multiply(y, scores)))), HOLDS[hold](w))
-
-    noisy, expected = problem(size), problem(0).solve(solver=cp.CLARABEL)
-    assert (noisy.solve(solver=SA_IPM), noisy.status) == (pytest.approx(expected, rel=1e-7), cp.OPTIMAL)

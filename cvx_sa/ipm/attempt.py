@@ -8,11 +8,12 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.doubts import loses_constraints, lost_costs
+from cvx_sa.ipm.equilibration import FAINT
 from cvx_sa.ipm.path import Path
 from cvx_sa.ipm.point import norm
 from cvx_sa.ipm.presolve import balance
 from cvx_sa.ipm.program import ORIGIN_SHARE, Program, Solution, Status
-from cvx_sa.ipm.scaling import FAINT, rescale
+from cvx_sa.ipm.scaling import rescale
 
 FAR = 1e4  # an x this many times the guess at its size shows that the guess was bad
 NEGLIGIBLE = 1e-8  # a smaller entry of a certificate takes no part in it

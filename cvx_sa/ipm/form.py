@@ -15,9 +15,12 @@ import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix, dense
 from cvx_sa.ipm.cones.product import Product, row_order
+from cvx_sa.ipm.equilibration import Limits, equilibrate
 from cvx_sa.ipm.program import ORIGIN_SHARE, Duals, Hinges, Program
-from cvx_sa.ipm.scaling import NOISE, above_noise, equilibrate, reciprocal, rescale, squares, typical
+from cvx_sa.ipm.scaling import reciprocal, rescale, squares, typical
 from cvx_sa.lazy import Lazy
+
+NOISE = 1e-12  # beside the largest of its kind, a smaller size is not typical, however many share it
 
 
 @dataclass
@@ -43,6 +46,10 @@ def _own_copy(matrix: Matrix) -> Matrix:
     if isinstance(matrix, Lazy):
         return dense(matrix)
     return matrix if sp.issparse(matrix) else np.array(matrix, float, order="F")
+
+
+def _above_noise(sizes: Array) -> Array:
+    return sizes > NOISE * sizes.max(initial=0)
 
 
 class Form:
@@ -116,12 +123,15 @@ class Form:
         proxies = [*spreads, np.sqrt(np.abs(curvature)), slopes]
         return equilibrate(G, np.array(proxies), self.cones, self._limits)
 
-    def _limits(self) -> tuple[Array, Array]:
-        """As they were before any shift to an origin."""
-        p = self.program
+    def _limits(self) -> Limits:
+        """Those of the rows and the bounds are as they were before any shift to an origin."""
+        p, curvature = self.program, self.program.P.diagonal()
         origin = np.zeros(self.n) if p.origin is None else p.origin
         h, bounds = p.h + p.G @ origin, np.nan_to_num(np.abs([p.lower + origin, p.upper + origin]), posinf=0)
-        return (h * (np.abs(h) > NOISE * np.abs(p.h)))[self.order], bounds.max(axis=0)
+        h *= np.abs(h) > NOISE * np.abs(p.h)
+        offsets = [np.abs(hinges.offset).sum() / max(len(hinges.offset), 1) for hinges in p.hinges]
+        gain = np.maximum(p.q**2 * reciprocal(curvature), curvature * origin**2)[curvature > 0].max(initial=0)
+        return Limits(np.r_[h[self.order], offsets, np.sqrt(gain), 0], bounds.max(axis=0), origin)
 
     def _fill_rows(self, G: Matrix, matrices: list[Matrix], row_factors: Array, columns: Array) -> None:
         program = self.program
@@ -168,10 +178,15 @@ class Form:
             [np.abs(b[: self.cones.zero]), -b[self.cones.linear.start : self.soft_rows.start]]
         )
         violated = violated[violated > 0]
-        is_curved = above_noise(np.sqrt(np.abs(curvature)))
+        is_curved = _above_noise(np.sqrt(np.abs(curvature)))
         newton = (self.program.q * columns)[is_curved] / curvature[is_curved]
         from_b = max(typical(b), violated.mean() if len(violated) else 0)
-        return self.trust_b * from_b or typical(newton) or typical(self.inherited) / ORIGIN_SHARE or 1.0
+        return (
+            self.trust_b * from_b
+            or min(typical(newton), 1e100)
+            or typical(self.inherited) / ORIGIN_SHARE
+            or 1.0
+        )
 
     def _fill_objective(self, P: Matrix, columns: Array, spreads: list[Array]) -> None:
         """Also choose the units of x and of the objective, which equilibration leaves open."""
@@ -197,7 +212,7 @@ class Form:
                 self.joins.append((row, span, hinges.weight * self.factors[row] / self.factors[rows]))
         weights /= self.factors[self.soft_rows]
         costs = slopes * length + curvature * length**2
-        self.cost = typical(costs[above_noise(costs)]) or typical(weights) or 1.0
+        self.cost = typical(costs[_above_noise(costs)]) or typical(weights) or 1.0
         if self.units is not None:
             self.cost = max(self.cost, (slopes + curvature).max())
         self.P = rescale(P, self.columns / self.cost, self.columns) if curvature.any() else None
