@@ -132,8 +132,8 @@ class Chunk:
         """Σ_i weight_i·J_iᵀ curvature_i J_i, where J_i is the Jacobian of row i's scores in θ."""
         width, several = len(self.term.shift), isinstance(curvature, Curvature)
         size = max(GRAM_ENTRIES // width, 1000) if several else _gram_rows(width)
-        if (entries := self.entries) < SPARSE_SHARE * width * self.count:
-            size = max(size, int(BLOCK_ENTRIES * self.count / max(entries, 1)))
+        if self.is_sparse:
+            size = max(size, BLOCK_ENTRIES * self.count // max(self.entries, 1))
         if self.count > 1.5 * size:  # the Jacobian is a copy, and with several scores many times the data
             weight = np.broadcast_to(weight, self.count)
             blocks = (slice(start, start + size) for start in range(0, self.count, size))
@@ -156,19 +156,16 @@ class Chunk:
                     total[block(places, places)] = square(matrix)
         return total
 
-    def shared_data(self) -> Array | None:
-        """The parts side by side, if they are dense and every score reads them all alike."""
+    def shared_data(self) -> Matrix | None:
+        """The parts side by side, if every score reads them all alike."""
         everywhere, pairs = tuple(range(self.term.scores)), list(zip(self._data, self._scales, strict=True))
-        if any(part.scores != everywhere for part in self.term.parts):
+        if any(part.scores != everywhere for part in self.term.parts) or any(
+            np.ndim(s) == 2 for _, s in pairs
+        ):
             return None
-        if any(sp.issparse(data) or np.ndim(scale) == 2 for data, scale in pairs):
-            return None
-        if len(pairs) == 1 and pairs[0][0] is not None and _is(pairs[0][1], 1.0):
+        if len(pairs) == 1 and isinstance(pairs[0][0], np.ndarray) and _is(pairs[0][1], 1.0):
             return pairs[0][0]
-        ones = np.ones((self.count, 1))
-        return np.hstack(
-            [(ones if data is None else data) * np.reshape(scale, (-1, 1)) for data, scale in pairs]
-        )
+        return self._assemble(np.ones((1, self.count)), 0)[0]
 
     def jacobians(self) -> list[Matrix]:
         """For each score, the matrix whose row i is the gradient in θ of row i's score."""
@@ -179,6 +176,10 @@ class Chunk:
         """Those that the Jacobian stores."""
         sizes = (self.count if data is None else data.size for data in self._data)
         return sum(size * len(part.scores) for size, part in zip(sizes, self.term.parts, strict=True))
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.entries < SPARSE_SHARE * len(self.term.shift) * self.count
 
     @property
     def _is_plain(self) -> bool:

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import Curvature
 
 LEAST_SCORES = 4
-BLOCK_ENTRIES = 40_000
+BLOCK_ENTRIES, SPARSE_BLOCK_PAIRS = 40_000, 60_000
 
 
 @dataclass(frozen=True)
@@ -41,24 +42,45 @@ class Paired:
 
 
 def paired(chunk: Chunk, curvature: Curvature, weight: Array | float) -> Paired | None:
-    """The chunk's Gram matrix. None unless its data is shared, and by enough scores for this to pay."""
+    """The chunk's Gram matrix. None unless its data is shared, and sparse or with enough scores to pay."""
     scores = chunk.term.scores
-    if scores < LEAST_SCORES or (data := chunk.shared_data()) is None:
+    if (scores < LEAST_SCORES and not chunk.is_sparse) or (data := chunk.shared_data()) is None:
         return None
-    width, (first, second), weight = (
-        data.shape[1],
-        np.triu_indices(scores),
-        np.broadcast_to(weight, len(data)),
-    )
-    sums = np.zeros((width // 2 + 1, width, len(first)))
-    size = max(BLOCK_ENTRIES // (width + len(first)), 256)
-    for rows in (slice(start, start + size) for start in range(0, len(data), size)):
+    (count, width), (first, second) = data.shape, np.triu_indices(scores)
+    sums, weight = np.zeros((width // 2 + 1, width, len(first))), np.broadcast_to(weight, count)
+    if sp.issparse(data):
+        add, size = (
+            _add_sparse,
+            max(int(SPARSE_BLOCK_PAIRS / (1 + np.mean(np.diff(data.indptr) ** 2) / 2)), 1),
+        )
+    else:
+        add, size = _add_dense, max(BLOCK_ENTRIES // (width + len(first)), 256)
+    for rows in (slice(start, start + size) for start in range(0, count, size)):
         some = curvature.take(rows)
         bends = (some.sign * weight[rows] * some.vector)[first] * some.vector[second]
         bends[first == second] = weight[rows] * some.own()
-        columns = data[rows].T[np.arange(width + width // 2) % width]
-        for shift, total in enumerate(sums):
-            total += np.dot(columns[:width] * columns[shift : shift + width], bends.T)
+        add(sums, data[rows], bends.T)
     ends = scores * np.cumsum([part.width for part in chunk.term.parts])
     by_part = np.split(np.arange(ends[-1]), ends[:-1])
     return Paired(sums, np.hstack([places.reshape(scores, -1) for places in by_part]))
+
+
+def _add_dense(sums: Array, data: Array, bends: Array) -> None:
+    width = data.shape[1]
+    columns = data.T[np.arange(width + width // 2) % width]
+    for shift, total in enumerate(sums):
+        total += np.dot(columns[:width] * columns[shift : shift + width], bends)
+
+
+def _add_sparse(sums: Array, data: sp.csr_array, bends: Array) -> None:
+    """Each entry is paired with itself and with those after it in its row."""
+    data.sum_duplicates()
+    (count, width), entries = data.shape, np.arange(data.nnz)
+    partners = np.repeat(data.indptr[1:], np.diff(data.indptr)) - entries
+    starts = np.append(0, np.cumsum(partners))
+    others = np.arange(starts[-1]) - np.repeat(starts[:-1] - entries, partners)
+    a, b = np.repeat(data.indices, partners), data.indices[others]
+    places = np.where(2 * (b - a) <= width, (b - a) * width + a, (width + a - b) * width + b)
+    products = np.repeat(data.data, partners) * data.data[others]
+    pairs = sp.csc_array((products, places, starts[data.indptr]), (len(sums) * width, count))
+    sums += (pairs @ bends).reshape(sums.shape)

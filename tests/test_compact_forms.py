@@ -23,11 +23,13 @@ from cvx_sa.rows.columns import Field
 from cvx_sa.rows.stored import Rows
 
 
-@pytest.mark.parametrize("width", [1, 4, 7])
+@pytest.mark.parametrize("width", [1, 4, 7, 40, 41])
 @pytest.mark.parametrize("loss", [LogSumExp(), Norm()], ids=repr)
 def test_a_paired_hessian_agrees_with_finite_differences(loss, width):
     rng, scores = np.random.default_rng(width), tuple(range(5))
     batch = {0: rng.normal(size=(900, width)), 1: rng.random(900)}
+    if width >= 40:
+        batch[0] = sp.csr_array(batch[0] * (rng.random((900, width)) < 0.04))
     parts = Part(None, 1, -2.0, scores), Part(Field(0), width, Field(1), scores)
     size = 5 * (width + 1)
     term = Term(

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+from scipy.special import softmax
 
 from cvx_sa import SA_IPM, data
 from cvx_sa.algorithms.stored import compact
@@ -48,6 +49,16 @@ def test_every_form_gives_clarabels_answer(loss, copies):
     for form in FORMS.values():
         assert model(loss, form()).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)
         assert np.array_equal(copies.pop().toarray(), X)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_a_multinomial_ends_where_its_gradient_vanishes(classes, copies):
+    labels, W = np.eye(classes)[np.argsort(np.argsort(Y)) * classes // len(Y)], cp.Variable((81, classes))
+    loss = cp.sum(cp.log_sum_exp(X @ W, axis=1)) - cp.sum(cp.multiply(labels, X @ W))
+    problem = cp.Problem(cp.Minimize(loss + cp.sum_squares(W) / 2))
+    problem.solve(solver=SA_IPM)
+    gradient = X.T @ (softmax(X @ W.value, axis=1) - labels) + W.value
+    assert copies and np.sum(gradient**2) / 2 < 1e-7 * problem.value  # the ridge makes this bound the gap
 
 
 def test_a_copy_is_kept_for_a_warm_solve_and_never_stale(copies):

@@ -88,7 +88,7 @@ class SmoothLoss(Loss):
     def curvature(self, z: Array) -> Any:
         """The second derivative, or a `Curvature` for several scores."""
 
-    def chord(self, z: Array, slope: Array | float) -> Array:
+    def chord(self, z: Array, slope: Array | float) -> Any:
         """A curvature with which no row's Newton step goes far past where the loss has that slope."""
         return self.curvature(z)
 

@@ -42,6 +42,12 @@ class LogSumExp(FusedLoss):
         shares = self.slope(z)
         return Covariance(shares, shares, -1.0)
 
+    def chord(self, z: Array, slope: Array | float) -> Curvature:
+        """As if a share that is far below its slope were large enough to rise to it in one step."""
+        shares = self.slope(z)
+        shares = np.maximum(shares, (slope - shares) / (z.max(axis=0) - z + 4))
+        return Curvature(shares, shares / np.sqrt(shares.sum(axis=0)), -1.0)
+
     def recession(self, move: Array) -> Array:
         return move.max(axis=0)
 

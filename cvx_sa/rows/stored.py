@@ -50,6 +50,10 @@ class Rows:
     def is_at_hand(self) -> bool:
         return all(map(is_at_hand, self.arrays.values()))
 
+    @property
+    def has_sparse(self) -> bool:
+        return any(map(sp.issparse, self.arrays.values()))
+
     def take(self, indices: Array) -> Batch:
         """The rows at these sorted indices, in memory."""
         return {key: own.take(indices) for key, own in self._readers.items()}

@@ -50,7 +50,7 @@ class Descent:
         attempts = self._attempts(proposal)
         on_tail = is_on_tail(proposal, ratio := self.ratio(proposal))
         self._has_tail |= on_tail  # its curvature falls with every step
-        refresh |= caution.plan(proposal, ratio) or self._has_tail or self._may_hide_tail(proposal)
+        refresh |= caution.plan(proposal, ratio) or self._has_tail or self._may_hide_tail(proposal, ratio)
         prices = self._merit_prices(proposal)
         predicted = centre.penalty(prices) - proposal.step.change
         noise = centre.merit_rounding(prices) + 0.02 * self.tol * prices.objective * centre.size
@@ -82,9 +82,15 @@ class Descent:
             x = centre.x + length * proposal.move
         return estimator.restart(centre.x) if proposal.guesses_density or caution.damp() else None
 
-    def _may_hide_tail(self, proposal: Proposal) -> bool:
-        """Scores still move with next to nothing left to gain. A stale curvature would seem to stop them."""
+    def _may_hide_tail(self, proposal: Proposal, ratio: float) -> bool:
+        """Scores still move with next to nothing left to gain, or by 1 in an exact Newton step that was slow.
+
+        A stale curvature would seem to stop them.
+        """
         centre = proposal.centre
+        is_exact = self.estimator.stage.final and all(r.curvature_rows == np.inf for r in centre.requests)
+        if is_exact and ratio > 0.02 and centre.strain > 0.9:
+            return True
         return proposal.decrease < 10 * self.tol * centre.size and centre.strain > STRAINED
 
     def _relapses(self, centre: Centre, trial: Centre) -> bool:

@@ -92,8 +92,8 @@ def fold(rows: Rows, requests: Sequence[Request], workers: Workers) -> Sums:
 
 
 def _scratch(request: Request, rows: Rows) -> float:
-    """Several scores make copies of themselves, and a wide Jacobian."""
-    drawn = min(request.curvature_rows / max(rows.count, 1), 1)
+    """Several scores make copies of themselves, and of dense data a wide Jacobian."""
+    drawn = 0 if rows.has_sparse else min(request.curvature_rows / max(rows.count, 1), 1)
     return SCORE_COPIES * request.term.scores + drawn * len(request.theta) if request.term.scores > 1 else 0
 
 

@@ -58,7 +58,7 @@ def gather(tracker: Tracker, rows: Rows, request: Request, chosen: Candidates, f
 
 def _compact_jacobian(term: Term, live: Rows) -> Matrix | None:
     """Sparse if dense data is mostly zeros, as dummies are, or lazy if it is large. None if neither pays."""
-    width, is_dense = len(term.columns), not any(map(sp.issparse, live.arrays.values()))
+    width, is_dense = len(term.columns), not live.has_sparse
     if not (is_dense and isinstance(term.loss, Hinge | Nonpositive) and live.count * width**2 > COSTLY_GRAM):
         return None
     if sp.issparse(few := _jacobian(term, live, spaced(live, 30))):  # as it is for an indexed variable

@@ -3,7 +3,6 @@
 from typing import cast
 
 import numpy as np
-import scipy.sparse as sp
 
 from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
 from cvx_sa.algorithms.stored.draw import Request
@@ -96,15 +95,17 @@ def glimpse_squares(tracker: Tracker) -> None:
 def row_entries(term: Term) -> float:
     """How many a row of its Jacobian holds."""
     rows = cast(Rows, term.rows)
-    if not any(map(sp.issparse, rows.arrays.values())):
+    if not rows.has_sparse:
         return len(term.shift)
     return (few := Chunk(term, rows.slice(0, PILOT_ROWS))).entries / few.count
 
 
 def _is_light(tracker: Tracker) -> bool:
     """Whether the Hessian of all rows costs less than drawing rows for it by their leverage."""
-    is_short = tracker.is_sparse and tracker.all_rows <= LIGHT_ROWS_PER_UNKNOWN * tracker.width
-    return tracker.term.scores == 1 and (tracker.entries if is_short else tracker.width) <= LIGHT_ENTRIES
+    scores = tracker.term.scores
+    if tracker.is_sparse and scores * tracker.all_rows <= LIGHT_ROWS_PER_UNKNOWN * tracker.width:
+        return tracker.entries <= scores * LIGHT_ENTRIES
+    return scores == 1 and tracker.width <= LIGHT_ENTRIES
 
 
 def _wants_exact_hessian(tracker: Tracker) -> bool:

@@ -17,6 +17,7 @@ from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.extension import extended, needs_extension, reaching
 from cvx_sa.losses.huber import Huber, SharpHuber
+from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.logistic import Logistic
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
 from cvx_sa.losses.rounding import Rounded
@@ -83,7 +84,9 @@ class Tracker:
     def has_chords(self) -> bool:
         """Not in a limit, where their excess of curvature would make a step seem infeasible."""
         is_poisson = isinstance(self.original.loss, Exponential) and self.original.tilt != 0.0
-        return self.term.bound is None and (is_poisson or isinstance(self.term.loss, Rounded | Logistic))
+        return self.term.bound is None and (
+            is_poisson or isinstance(self.term.loss, Rounded | Logistic | LogSumExp)
+        )
 
     @property
     def quadratic(self) -> bool:
