@@ -34,7 +34,7 @@ LOSSES = {
 @pytest.fixture
 def copies(monkeypatch):
     made = []
-    monkeypatch.setattr(packing, "LEAST_ENTRIES", 0)
+    monkeypatch.setattr(packing, "LEAST_WORK", 0)
     monkeypatch.setattr(compact, "packed", lambda *both: made.append(packing.packed(*both)) or made[-1])
     return made
 

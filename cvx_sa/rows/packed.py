@@ -15,11 +15,13 @@ from cvx_sa.rows.threads import Workers
 LARGEST_COPY = 0.125  # of the matrix's memory
 BYTES_PER_ENTRY = 12
 GLIMPSE = 101  # rows
-LEAST_ENTRIES = 500_000  # below this, SciPy's overhead outweighs the zeros
+LEAST_WORK = 2e7  # multiplications in its Gram matrix; below this, SciPy's overhead outweighs the zeros
 
 
 def seems_mostly_zeros(array: Any) -> bool:
-    if sp.issparse(array) or array.ndim != 2 or np.prod(array.shape) < LEAST_ENTRIES or not is_at_hand(array):
+    if sp.issparse(array) or array.ndim != 2 or not is_at_hand(array):
+        return False
+    if array.shape[0] * array.shape[1] ** 2 < LEAST_WORK or array.shape[1] * _largest_share(array) < 1:
         return False
     few = array[np.linspace(0, array.shape[0] - 1, GLIMPSE).astype(int)]
     return bool(np.count_nonzero(few) <= _largest_share(array) * few.size)

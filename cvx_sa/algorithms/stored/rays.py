@@ -173,7 +173,7 @@ def _fall_beyond(
     pairs = zip(trial.summaries, centre.summaries, strict=True)
     breaks_rows = any(after.excess > now.excess + 1e-10 * now.typical_score for after, now in pairs)
     breaks_sums = any(
-        excess > centre.excesses[j] + 1e-8 * centre.scales[j] for j, excess in trial.excesses.items()
+        excess > centre.excesses[j] + 1e-6 * centre.scales[j] for j, excess in trial.excesses.items()
     )
     if breaks_rows or breaks_sums or trial.strain < 0.5:  # the last if it moves no score
         return None

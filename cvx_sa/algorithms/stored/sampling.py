@@ -157,7 +157,8 @@ def _curvature_rows(tracker: Tracker, count: int, final: bool) -> float:
         rows = min(rows, max(count / 6, LEAST_ROWS_PER_UNKNOWN * tracker.term.freedom))
         rows = tracker.effort * max(rows, 10 * (count + 100_000) / (tracker.width + 70))
     spare = (count - rows) * tracker.width**2
-    return np.inf if 2 * rows > count and spare < 2 * COSTLY_GRAM else rows
+    dearer = 4 if tracker.smooth and not tracker.even else 2  # a drawn row, with its part of any sketch
+    return np.inf if dearer * rows > count and spare < 2 * COSTLY_GRAM else rows
 
 
 def _sketch(tracker: Tracker, count: int, rng: np.random.Generator) -> Array:

@@ -145,7 +145,9 @@ class Tracker:
         return True
 
     def use_chords(self) -> None:
-        self.chord_steps = CHORD_STEPS if self.has_chords else 0
+        """A classifier takes one, since on a separable tail it would never seem to arrive."""
+        classifies = isinstance(self.term.loss, Logistic | LogSumExp)
+        self.chord_steps = self.has_chords * (1 if classifies else CHORD_STEPS)
 
     def begin_stage(
         self, stage: Stage, count: int, first: bool, again: bool, scores: Callable[[], Array]
