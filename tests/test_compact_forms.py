@@ -132,3 +132,15 @@ def test_a_quantile_with_fixed_effects_takes_few_passes_and_sparse_live_rows(lev
     )
     assert problem.solve(solver=cvx_sa.SA_IPM) == pytest.approx(left @ (level - (left < 0)), rel=1e-8)
     assert problem.solver_stats.extra_stats.passes < 10 and sp.issparse(made[-1])
+
+
+def test_categories_of_very_different_spreads_leave_most_rows_folded(monkeypatch):
+    counts = []
+    monkeypatch.setattr(gathering, "_compact_jacobian", lambda term, live: counts.append(live.count))
+    rng = np.random.default_rng(0)
+    groups = rng.integers(60, size=60_000)
+    y = np.geomspace(1, 30, 60)[groups] * rng.normal(size=len(groups))
+    problem = cp.Problem(cp.Minimize(cp.norm1(np.eye(60)[groups] @ cp.Variable(60) - y)))
+    medians = np.array([np.median(y[groups == k]) for k in range(60)])
+    assert problem.solve(solver=cvx_sa.SA_IPM) == pytest.approx(np.abs(y - medians[groups]).sum(), rel=1e-8)
+    assert max(counts) < 3000

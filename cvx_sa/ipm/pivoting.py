@@ -16,7 +16,7 @@ from cvx_sa.ipm.scaling import reciprocal, typical
 
 ROUGH_TOL = 1e-6
 # The interior method needs fewer iterations for a rough answer, and minds neither a far start nor ties.
-MOST_UNKNOWNS, IF_ROUGH_OR_FAR, IF_TIED = 80, 24, 16
+MOST_UNKNOWNS, IF_ROUGH_OR_FAR, IF_TIED = 56, 24, 16
 JITTER = 1e-10  # of a typical distance to a kink: it parts tied rows, among which the pivots could cycle
 FREE = -1
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from cvx_sa.algorithms.stored.live import TIE, Candidates
+from cvx_sa.algorithms.stored.spreads import spreads
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import Curvature, KinkedLoss, SmoothLoss
@@ -32,6 +33,7 @@ class Request:
     live_rows: int = 0
     tied_rows: int = 0  # how many more may be live if they are on the kink
     summand: float = 0.0  # the typical size of what adds up to a score, which shows where they cancel
+    spreads: Array | None = None  # a direction in θ that gives the logarithm of each row's unit of distance
     steepness: float = np.inf  # γ in the choice of live rows; ∞ takes just the nearest
     step: Array | None = None  # a direction in θ along which to measure the largest strain
 
@@ -75,6 +77,8 @@ class Draw:
 
     def candidates(self) -> Candidates:
         chunk, steepness, reaches = self.chunk, self.request.steepness, self._reaches()
+        if self.request.spreads is not None:
+            reaches = reaches * spreads(chunk, self.request.spreads)
         keys = self._distances / reaches
         if steepness < np.inf:
             keys *= (1 - self._rng.random(chunk.count, np.float32)) ** np.float32(1 / steepness)

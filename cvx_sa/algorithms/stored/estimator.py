@@ -17,6 +17,7 @@ from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary, fold
 from cvx_sa.algorithms.stored.gathering import gather
 from cvx_sa.algorithms.stored.sampling import glimpse_squares, request_for, row_entries, wants_whole_hessian
+from cvx_sa.algorithms.stored.spreads import fit_spreads
 from cvx_sa.algorithms.stored.stages import Stage, all_rows, few_rows, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, dense
@@ -55,6 +56,8 @@ class Estimator:
                     tracker.sample_gram = None
                 elif not self.stage.whole:
                     tracker.sample_gram = self._fold_gram(k, x)
+                elif stage.final:
+                    self._fit_spreads(tracker, x, 0.3 * tracker.term.loss.width)
                 tracker.metric = tracker.metric if stage.soft else tracker.sample_gram
         again = self.stage.soft and self.stage.samples == stage.samples
         self.stage, self.first_stage = stage, first
@@ -239,6 +242,11 @@ class Estimator:
         term = self.trackers[k].term
         request = Request(term, term.theta(x), curvature_rows=np.inf, plain=True)
         return cast(Array, self.fold({k: request})[k].hessian)
+
+    def _fit_spreads(self, tracker: Tracker, x: Array, least: float) -> None:
+        term, rows = tracker.term, self.rows(tracker)
+        self.monitor.visit_regardless(rows.count)
+        tracker.spreads = fit_spreads(term, rows, term.theta(x), least, self.workers)
 
     def _some_scores(self, tracker: Tracker, x: Array) -> Array:
         return few_rows(tracker.term, self.rows(tracker)).scores(tracker.term.theta(x))

@@ -67,6 +67,7 @@ def request_for(
         live_rows=live_rows,
         tied_rows=tied_rows,
         summand=float(np.max(np.abs(theta) * tracker.column_sizes)),
+        spreads=tracker.spreads,
         steepness=steepness,
         step=term.coefficients @ step if step is not None and wants_strain else None,
     )

@@ -57,6 +57,7 @@ class Tracker:
     effort: float = 1.0  # multiplies the sizes of the samples
     approaching: bool = False  # whether a hinge is stood in for by its density
     density: Density | None = None
+    spreads: Array | None = None  # of a hinge's scores, as a regression on the rows
     steepness: float = 1.0
     chord_steps: int = 0  # how many more metrics may be made of chords
     chordal: bool = False  # whether this one is
