@@ -320,6 +320,41 @@ def test_separable_rows_are_not_called_optimal():
     assert problem.status == cp.USER_LIMIT and b.value > 10
 
 
+def large_gamma(X, y, mean):
+    return mean(X @ w + b + cp.multiply(cp.pos(y), cp.exp(-(X @ w + b))))
+
+
+def table_and_loss(name):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(5000, D))
+    if name == "gamma on large targets":
+        return X, 2e5 * rng.gamma(5, np.exp(X @ TRUTH) / 5), large_gamma
+    if name == "large scores":
+        y = np.sign(60 * X @ TRUTH - 60 + rng.logistic(size=5000))
+        return X, y, lambda X, y, mean: mean(cp.logistic(-cp.multiply(y, X @ w + b)))
+    X = np.round(3 * X) + 20
+    y = np.sign(X[:, 0] - 24.5)
+    return X, y, lambda X, y, mean: mean(cp.pos(1 - cp.multiply(y, X @ w + b))) + 0.01 * cp.norm1(w)
+
+
+@pytest.mark.parametrize(
+    ("name", "share"), [("gamma on large targets", 1e-3), ("large scores", 1e-3), ("a hinge on counts", 2e-2)]
+)
+def test_rows_drawn_from_a_table_reach_its_optimum(name, share):
+    X, y, objective = table_and_loss(name)
+    whole = cp.Problem(cp.Minimize(objective(X, y, cp.mean)))
+    least = whole.solve(solver=cp.CLARABEL)
+    w.value = b.value = None
+
+    def draw(rng, n):
+        rows = rng.integers(len(y), size=n)
+        return X[rows], y[rows]
+
+    problem = cp.Problem(cp.Minimize(objective(*Stream(draw).fields, E)))
+    problem.solve(solver=SA_IPM, max_samples=600_000)
+    assert whole.objective.value - least <= min(problem.solver_stats.extra_stats.gap, share * least)
+
+
 def test_budgets_and_the_cap(monkeypatch):
     problem = problem_of("lasso")
     for budget in 0, 100, 20_001:

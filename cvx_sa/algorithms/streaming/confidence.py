@@ -60,7 +60,7 @@ class Confidence:
         ratio = max(track.past.count / track.last.count for track in self.tracks)
         if ratio > 1 and worst + self._rounding <= enough:
             latest = self._gap_in([track.last for track in self.tracks])
-            worst = latest if latest > 2 * ratio * worst else worst
+            worst = latest if latest > max(ratio - 1, 1) * worst else worst
         return float(worst + self._rounding)
 
     @cached_property

@@ -13,9 +13,9 @@ from cvx_sa.algorithms.streaming.confidence import Confidence
 from cvx_sa.algorithms.streaming.drift import DRIFT, Order
 from cvx_sa.algorithms.streaming.saving import batch_arrays, saved_batch, saved_track, track_arrays
 from cvx_sa.algorithms.streaming.softening import can_soften
-from cvx_sa.algorithms.streaming.surrogate import SOLVED, solve_pilot, solve_tallies
+from cvx_sa.algorithms.streaming.surrogate import SOLVED, solve_pilot, solve_tallies, solve_with_prior
 from cvx_sa.algorithms.streaming.track import Track
-from cvx_sa.algorithms.streaming.verdicts import is_surely_unbounded, least_violation
+from cvx_sa.algorithms.streaming.verdicts import is_surely_unbounded, is_surely_worse, least_violation
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model, Term
@@ -30,6 +30,7 @@ MAX_WIDTH = 1000  # coefficients in the terms of one stream
 PILOT_ROWS = (200, 8192)  # for each coefficient, and at least
 PILOT_ENTRIES = 2**23  # a pilot with ties, or with no solution, grows until it holds this many numbers
 FOLD_ROWS = (1024, 16384)  # fewer wait for more, and more are split so as to stay in cache
+STIFFNESS = (1, 4, 16, 64, 256)  # factors on the curvature, until a step does no harm
 
 
 def terms_by_stream(model: Model) -> dict[StreamRows, tuple[Term, ...]]:
@@ -110,7 +111,11 @@ class Learner:
         for stream, batches in enumerate(self.waiting):
             self._fold(stream, batches)
         totals = [track.total for track in self.tracks]
-        result = solve_tallies(self.model, self.x, self.tracks, totals, self._exact, step=True)
+        for stiffness in STIFFNESS:
+            stiff = [replace(total, curvature=stiffness * total.curvature) for total in totals]
+            result = solve_tallies(self.model, self.x, self.tracks, stiff, self._exact, step=True)
+            if result.status not in SOLVED or not is_surely_worse(self.model, self.tracks, result.x):
+                break
         if result.status in SOLVED:
             self.x = result.x
         self.tracks = tuple(track.moved(self.x) for track in self.tracks)
@@ -198,10 +203,12 @@ class Learner:
             return self._without_rows(Status.INFEASIBLE if self.is_infeasible else Status.LIMIT)
         pilots = dict(zip(self.groups, map(joined, self.waiting), strict=True))
         self.waiting = tuple((batch,) for batch in pilots.values())
-        result = solve_pilot(self.model, pilots, self._exact, shrink=not final)
-        retried = final and result.status != Status.OPTIMAL
-        if retried:
-            result = solve_pilot(self.model, pilots, self._exact, shrink=True)
+        exact = solve_pilot(self.model, pilots, self._exact) if final else None
+        if exact is not None and exact.status == Status.OPTIMAL:
+            result = exact
+        else:
+            result = solve_with_prior(self.model, pilots, self._exact, self.x)
+        retried = final and result is not exact
         if result.status not in SOLVED:
             self._weigh(result, pilots, final)
             return result

@@ -14,7 +14,7 @@ from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch
 
 TALLIES = ("past", "last", "fresh")
-BATCHES = ("witness", "edge")
+BATCHES = ("witness", "edge", "recent")
 CSR = ("data", "indices", "indptr", "shape")
 
 
@@ -56,7 +56,7 @@ def saved_track(state: Mapping[str, Array], name: str, terms: tuple[Term, ...], 
         return Tally(int(count), *sums)
 
     past, last, fresh = map(tally, TALLIES)
-    witness, edge = (saved_batch(state, f"{name}.{batch}") for batch in BATCHES)
+    witness, edge, recent = (saved_batch(state, f"{name}.{batch}") for batch in BATCHES)
     before, tied = np.array(state[f"{name}.before"]), np.array(state[f"{name}.tied"])
     stage = Stage(terms, x, before, witness, past.metric, past.count)
-    return Track(stage, past, last, fresh, witness, edge, tied)
+    return Track(stage, past, last, fresh, witness, edge, recent, tied)

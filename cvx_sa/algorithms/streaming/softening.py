@@ -17,6 +17,7 @@ from cvx_sa.losses.norm import Norm
 from cvx_sa.losses.piecewise_linear import Hinge, Linear, Maximum
 
 BAND = 2.5  # the band's half-width, in units of a score's sampling error
+CORE = 0.1  # the part of the band in which the slope turns; a wider turn moves the minimum
 HEADROOM = 4.0  # above the largest typical score of an exponential
 
 
@@ -39,7 +40,7 @@ class Flat(Softened):
 
 class SoftHinge(Softened):
     def slope(self, z: Array) -> Array:
-        return np.clip(0.5 + z / (2 * self.width), 0, 1)
+        return np.clip(0.5 + z / (2 * CORE * self.width), 0, 1)
 
     def curvature(self, z: Array) -> Array:
         return (np.abs(z) < self.width) / (2 * self.width)
@@ -98,7 +99,13 @@ def band_width(loss: Loss, z: Array, move: Array, error: float) -> float:
     if not isinstance(loss, KinkedLoss):
         return 0.0
     # A step over the band would miss the curvature of rows that tie there, and the next would be longer.
-    return float(max(BAND * error * _spread(loss.distance(z)), np.quantile(np.abs(move), 0.9), 1e-30))
+    # Only those rows count: the far ones move most, and a wider band would lengthen the next step again.
+    width, nearest = (
+        BAND * error * _spread(loss.distance(z)),
+        np.minimum(loss.distance(z), loss.distance(z - move)),
+    )
+    is_near = nearest <= max(width, np.quantile(nearest, 0.01))
+    return float(max(width, np.quantile(np.abs(move[..., is_near]), 0.9), 1e-30))
 
 
 def tied_weight(loss: Loss, z: Array, weight: Array | float, unknowns: int) -> float:

@@ -29,20 +29,33 @@ from cvx_sa.rows.stream import StreamRows
 
 SOLVED = (Status.OPTIMAL, Status.INACCURATE)
 PRIOR_ROWS = (0.02, 1.0)  # the weight of the pilot's prior, with many rows for each unknown and with few
+MODERATE = 3.0  # a score
 
 
-def solve_pilot(model: Model, pilots: Mapping[StreamRows, Batch], options: Options, shrink: bool) -> Result:
-    """The exact solution on these rows. With `shrink`, a slight prior keeps separable rows finite."""
+def solve_pilot(
+    model: Model, pilots: Mapping[StreamRows, Batch], options: Options, near: Array | None = None
+) -> Result:
+    """The exact solution on these rows. A prior that is slight `near` a point keeps separable ones finite."""
     rows = {stream: Rows(batch) for stream, batch in pilots.items()}
     terms, small = [], model.small
     for term in model.terms:
         if not isinstance(term.rows, Rows):
             batch = pilots[term.rows]
             term = replace(scaled(term, 1 / row_count(batch)), rows=rows[term.rows])
-            if shrink and term.bound is None and getattr(term.loss, "asymptotic", False):
-                small = with_ridge(small, term, _prior(term, batch))
+            if near is not None and _takes_prior(term):
+                small = with_ridge(small, term, _prior(term, batch, near))
         terms.append(term)
     return solve_stored(replace(model, small=small, terms=tuple(terms)), options)
+
+
+def solve_with_prior(model: Model, pilots: Mapping[StreamRows, Batch], options: Options, x: Array) -> Result:
+    """A second time, if the scores are much larger than at x, and so the prior was not slight."""
+    result = solve_pilot(model, pilots, options, x)
+    terms = list(filter(_takes_prior, model.terms))
+    chunks = [Chunk(term, batch) for rows, batch in pilots.items() for term in terms if term.rows is rows]
+    if result.status in SOLVED and any(_easing(c, result.x) < _easing(c, x) / 3 for c in chunks):
+        return solve_pilot(replace(model, start=result.x), pilots, options, result.x)
+    return result
 
 
 def with_ridge(small: Program, term: Term, hessian: Array) -> Program:
@@ -57,13 +70,26 @@ def scaled(term: Term, factor: float) -> Term:
     return replace(term, weight=_mapped(times, term.weight), tilt=_mapped(times, term.tilt))
 
 
-def _prior(term: Term, batch: Batch) -> Array:
+def _takes_prior(term: Term) -> bool:
+    return term.bound is None and getattr(term.loss, "asymptotic", False)
+
+
+def _prior(term: Term, batch: Batch, x: Array) -> Array:
     """The Hessian of Σ leverage·z² / 2, which is the same fraction of one row in every direction."""
     chunk, width = Chunk(term, batch), len(term.shift)
     sketch = leverage_sketch(metric(chunk), term.scores, np.random.default_rng(0))
     leverage = chunk.weight * (chunk.moves(sketch) ** 2).reshape(-1, chunk.count).sum(axis=0)
-    strength = np.clip(5 * width / chunk.count, *PRIOR_ROWS)
+    strength = np.clip(5 * width / chunk.count, *PRIOR_ROWS) * _easing(chunk, x)
+    if getattr(term.loss, "explosive", False) and np.any(chunk.tilt):
+        # At its best, the curvature of weight·exp(z) is the tilt, which can be far below the weight.
+        strength *= min(np.mean(np.abs(chunk.tilt)) / (np.mean(chunk.weight) or 1.0), 1)
     return metric(chunk, strength * np.minimum(leverage, 1))
+
+
+def _easing(chunk: Chunk, x: Array) -> float:
+    """Large scores pay no more than moderate ones."""
+    squares = float(np.mean(chunk.moves(chunk.term.theta(x)[None]) ** 2))
+    return MODERATE**2 / max(squares, MODERATE**2)
 
 
 def solve_tallies(

@@ -81,7 +81,9 @@ class _Look:
         # A row's own curvature says little about a direction that it alone explores. This tops it up to
         # one typical row's worth in every direction, which keeps steps short there and fades elsewhere.
         unopposed = self.pull[rows] / np.maximum(_relative(self.bend)[rows], 1)
-        least = self.bend.mean() * self.leverage[rows] * (1 + unopposed)
+        # A row far down a tail holds nothing, and would swamp the few rows that nearly separable data leaves.
+        is_asymptotic = getattr(chunk.term.loss, "asymptotic", False)
+        least = self.bend.mean() * self.leverage[rows] * (unopposed + (not is_asymptotic))
         damping = np.maximum(least - self.bend[rows], 0) / chunk.term.scores
         if isinstance(self.curvature, Curvature):
             diagonal, vector, sign = self.curvature.take(rows)

@@ -9,6 +9,7 @@ from cvx_sa.algorithms.streaming.softening import band_width, has_domain, soften
 from cvx_sa.algorithms.streaming.tally import Tally, diagonal_blocks, fold, metric
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
+from cvx_sa.losses.base import KinkedLoss
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.reader import copied, joined, sliced
@@ -72,6 +73,7 @@ class Track:
     fresh: Tally  # the rows of this stage
     witness: Batch  # the first rows of the stream, then the edge as the stage began
     edge: Batch
+    recent: Batch  # the first rows of this stage, which try the next step
     tied: Array  # for each term, the weight of the pilot's rows that tie on its kink
 
     @classmethod
@@ -81,7 +83,7 @@ class Track:
         tied = [tied_weight(c.term.loss, c.scores(c.term.theta(x)), c.weight, len(gram)) for c in chunks]
         stage = Stage(terms, x, x, pilot, gram, row_count(pilot))
         empty, witness = Tally.empty(len(terms), len(gram)), copied(sliced(pilot, slice(WITNESS_ROWS)))
-        track = cls(stage, empty, empty, empty, witness, sliced(witness, slice(0)), np.array(tied))
+        track = cls(stage, empty, empty, empty, witness, sliced(witness, slice(0)), {}, np.array(tied))
         return track.fold(pilot, seed).moved(x)
 
     @property
@@ -97,7 +99,18 @@ class Track:
         edge = self.edge
         if any(has_domain(term.loss) for term in self.stage.terms):
             edge = self.stage.edge(joined([edge, self.stage.edge(batch)]))
-        return replace(self, fresh=self.fresh + self.stage.fold(batch, rng), edge=edge)
+        recent = self.recent
+        if not recent and any(isinstance(term.loss, KinkedLoss) for term in self.stage.terms):
+            recent = copied(sliced(batch, slice(WITNESS_ROWS)))
+        return replace(self, fresh=self.fresh + self.stage.fold(batch, rng), edge=edge, recent=recent)
+
+    def rises(self, x: Array) -> Array:
+        """Of each recent row's loss, from the stage's point to x."""
+        chunks = [Chunk(term, self.recent) for term in self.stage.terms]
+        after, before = (
+            sum(c.losses(c.scores(c.term.theta(at)))[0] for c in chunks) for at in (x, self.stage.x)
+        )
+        return np.asarray(after - before)
 
     def moved(self, x: Array) -> "Track":
         """The track as a new stage begins at x."""
@@ -108,7 +121,7 @@ class Track:
         last = self.fresh if 2 * self.fresh.count >= self.last.count else self.last + self.fresh
         empty = Tally.empty(len(terms), len(step))
         past, last = total.moved(step, spans), last.moved(step, spans)
-        return replace(self, stage=stage, past=past, last=last, fresh=empty, witness=witness)
+        return replace(self, stage=stage, past=past, last=last, fresh=empty, witness=witness, recent={})
 
 
 def spans_of(terms: tuple[Term, ...]) -> list[slice]:

@@ -1,6 +1,6 @@
 """Whether a sample without a solution shows, beyond doubt, that the streams have none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from cvx_sa.algorithms.streaming.surrogate import SOLVED, scaled, solve_pilot, with_ridge
 from cvx_sa.algorithms.streaming.tally import metric
+from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.model import Model
@@ -15,7 +16,7 @@ from cvx_sa.options import Options
 from cvx_sa.report import Result
 from cvx_sa.rows.columns import Batch
 
-SURE = 5.0  # standard errors
+SURE, WORSE = 5.0, 3.0  # standard errors
 
 Pilots = Mapping[Any, Batch]  # by stream
 
@@ -32,7 +33,7 @@ def least_violation(
     small = replace(model.small, P=0 * model.small.P, q=q, l1=0 * q, constant=0.0)
     if not any(term.rows in pilots for term in terms):
         return None, bool(terms)
-    least = solve_pilot(Model(small, tuple(terms)), pilots, options, shrink=False)
+    least = solve_pilot(Model(small, tuple(terms)), pilots, options)
     if least.status not in SOLVED:
         return None, False
     rows = dict.fromkeys(pilots, np.zeros(1))
@@ -52,9 +53,19 @@ def is_surely_unbounded(model: Model, pilots: Pilots, ray: Array, options: Optio
         if term.rows in pilots:
             chunk = Chunk(term, pilots[term.rows])
             small = with_ridge(small, term, metric(chunk, 1e-8 / chunk.count))
-    far = solve_pilot(replace(model, small=small), pilots, options, shrink=False)
+    far = solve_pilot(replace(model, small=small), pilots, options)
     blocked = np.isfinite(np.where(far.x > 0, small.upper, small.lower))
     return far.status in SOLVED and _is_sure_ray(model, pilots, np.where(blocked, 0.0, far.x))
+
+
+def is_surely_worse(model: Model, tracks: Sequence[Track], x: Array) -> bool:
+    """Than the tracks' point. A band can miss a cluster of rows near a kink, and a step leap over it."""
+    terms = [term for track in tracks if track.recent for term in track.stage.terms if term.bound is None]
+    if len(terms) < len(model.terms):
+        return False
+    rises = {k: track.rises(x) for k, track in enumerate(tracks)}
+    own = model.small.objective(x) - model.small.objective(tracks[0].stage.x)
+    return own + sum(rows.mean() for rows in rises.values()) > WORSE * _error(rises)
 
 
 def _is_sure_ray(model: Model, pilots: Pilots, ray: Array) -> bool:
