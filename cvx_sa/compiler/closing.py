@@ -8,6 +8,7 @@ import numpy as np
 from cvx_sa.arrays import Array
 from cvx_sa.compiler import terms
 from cvx_sa.compiler.affine import Affine
+from cvx_sa.compiler.floors import with_hinges_for_floors
 from cvx_sa.compiler.found import Estimate, Remainder, Sum, Total
 from cvx_sa.compiler.functions import Mark, Product, RowFunction, Score, has_domain
 from cvx_sa.compiler.indices import Draws
@@ -69,7 +70,10 @@ def _joined(sums: list[Sum]) -> list[Sum]:
 
 def _make_terms(each: Sum, total: Total, walk: "Walk") -> tuple[range, Score]:
     """The places of the new terms, and the marks that are left in the linear part."""
-    merged, rest = terms.merge(_guarded(each, walk))
+    function = _guarded(each, walk)
+    if isinstance(each.table, int) and not walk.plain_sums_only:
+        function = with_hinges_for_floors(function, walk.small)
+    merged, rest = terms.merge(function)
     exact, penalties, sampled = [], [], Score()
     for key, coefficient in rest.unmarked().items():
         data, theta = key if isinstance(key, Product) else (None, Affine.fixed(1.0))
