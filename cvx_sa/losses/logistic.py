@@ -23,7 +23,7 @@ class Logistic(FusedLoss):
         return tail / (1 + tail) ** 2
 
     def chord(self, z: Array, slope: Array | float) -> Array:
-        """A row that is on its steep side stops 2 beyond the bend, as it does from the bend itself."""
+        """A row moves no further than the bend and 2 beyond it."""
         tail = np.exp(-np.abs(z))
         above = np.maximum(tail, z > 0) / (1 + tail)
-        return np.maximum(tail / (1 + tail) ** 2, np.sign(z) * (above - slope) / (np.abs(z) + 2))
+        return np.maximum(tail / (1 + tail) ** 2, np.abs(above - slope) / (np.abs(z) + 2))

@@ -70,3 +70,8 @@ class Maximum(KinkedLoss):
     def distance(self, z: Array) -> Array:
         second, first = np.partition(z, -2, axis=0)[-2:]
         return first - second
+
+    def normal(self, z: Array) -> Array:
+        """The gradient, in the scores, of the second largest less the largest."""
+        order, places = np.argsort(-z, axis=0, kind="stable"), np.arange(len(z))[:, None]
+        return (places == order[1]).astype(float) - (places == order[0])

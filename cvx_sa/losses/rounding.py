@@ -32,17 +32,19 @@ class Rounded(FusedLoss):
         return self.width * value, slope
 
     def curvature(self, z: Array) -> Any:
-        found = self._smooth.curvature(z / self.width)
-        if not self.multiscore:
-            return found / self.width
-        return Curvature(found.diagonal / self.width, found.vector / np.sqrt(self.width), found.sign)
+        return self._narrowed(self._smooth.curvature(z / self.width))
 
-    def chord(self, z: Array, slope: Array | float) -> Array:
+    def chord(self, z: Array, slope: Array | float) -> Any:
         """Far out, that of the parabola which is least at the corner, as in reweighted least squares."""
-        return np.maximum(self.curvature(z), np.abs(self.slope(z) - slope) / (np.abs(z) + 2 * self.width))
+        return self._narrowed(self._smooth.chord(z / self.width, slope))
+
+    def _narrowed(self, bend: Any) -> Any:
+        if not self.multiscore:
+            return bend / self.width
+        return Curvature(bend.diagonal / self.width, bend.vector / np.sqrt(self.width), bend.sign)
 
     def strain(self, z: Array, move: Array) -> Array:
-        return np.abs(move) / self.width
+        return self._smooth.strain(z, move) / self.width
 
     def recession(self, move: Array) -> Array:
         return self.sharp.value(move)

@@ -1,7 +1,9 @@
 """What a term adds to its tangent in a subproblem: a quadratic, or its live rows in exact form."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 
 import numpy as np
 import scipy.sparse as sp
@@ -34,6 +36,11 @@ class LiveRows:
 
     def moves(self, step: Array) -> Array:
         return np.reshape([jacobian @ step[self.columns] for jacobian in self.jacobians], self.scores.shape)
+
+    def take(self, rows: Array) -> "LiveRows":
+        jacobians = [jacobian[rows] for jacobian in self.jacobians]
+        some = {name: getattr(self, name)[..., rows] for name in ("indices", "scores", "weight", "chances")}
+        return replace(self, jacobians=jacobians, **some)
 
     def stand_ins_cross(self, step: Array) -> bool:
         """If none reaches its kink, their weights did not matter, and the subproblem is a lower bound."""
@@ -109,6 +116,32 @@ def _add_merged(
 
 
 def _maxima(builder: Builder, row: Row, live: LiveRows) -> Inverse:
+    """A row whose third score is far behind is a hinge between the others, which is cheaper and no larger."""
+    third, second, first = np.sort(live.scores, axis=0)[-3:]
+    near = (first - second)[live.chances == 1]
+    is_pair = first - third > (np.inf if live.complete or not len(near) else np.quantile(near, 0.9))
+    pairs, crowds = np.flatnonzero(is_pair), np.flatnonzero(~is_pair)
+    signs = Maximum().normal(live.scores[:, pairs])
+    inverses = []
+    if len(pairs):
+        matrix = reduce(
+            add, (scale_rows(J[pairs], own) for J, own in zip(live.jacobians, signs, strict=True))
+        )
+        of_pairs = _add_merged(builder, row, live, matrix, (second - first)[pairs], live.weight[pairs])
+        inverses.append((pairs, lambda duals: signs * of_pairs(duals)))
+    if len(crowds):
+        inverses.append((crowds, _whole_maxima(builder, row, live.take(crowds))))
+
+    def inverse(duals: Duals) -> Array:
+        found = np.empty(live.scores.shape)
+        for rows, own in inverses:
+            found[:, rows] = own(duals)
+        return found
+
+    return inverse
+
+
+def _whole_maxima(builder: Builder, row: Row, live: LiveRows) -> Inverse:
     own, identity = _own_unknowns(builder, row, live)
     handles = [
         builder.add_nonneg([(own, identity), (live.columns, -jacobian)], live.scores.max(axis=0) - score)

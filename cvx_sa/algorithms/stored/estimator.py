@@ -56,7 +56,7 @@ class Estimator:
                     tracker.sample_gram = None
                 elif not self.stage.whole:
                     tracker.sample_gram = self._fold_gram(k, x)
-                elif stage.final:
+                elif stage.final and tracker.term.scores == 1:
                     self._fit_spreads(tracker, x, 0.3 * tracker.term.loss.width)
                 tracker.metric = tracker.metric if stage.soft else tracker.sample_gram
         again = self.stage.soft and self.stage.samples == stage.samples

@@ -9,7 +9,7 @@ from typing import cast
 
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.stages import Stage, few_rows
-from cvx_sa.algorithms.stored.survey import has_rare_rows
+from cvx_sa.algorithms.stored.survey import columns_of, has_rare_rows
 from cvx_sa.arrays import Array
 from cvx_sa.losses.rounding import Rounded
 from cvx_sa.rows.stored import Rows
@@ -26,6 +26,8 @@ def run_up(estimator: Estimator, stage: Stage, x: Array) -> list[Stage]:
         few, soft = few_rows(tracker.term, last), replace(stage, noise=tracker.width / count, soft=True)
         if tracker.minority(count, few.scores(tracker.term.theta(x))) is not None:
             return [soft, stage]
-        if has_rare_rows(few, last.count if stage.final else count, MANY_COLUMNS):
+        if has_rare_rows(
+            few_rows(columns_of([tracker.term]), last), last.count if stage.final else count, MANY_COLUMNS
+        ):
             return [soft, stage] if stage.final else [soft]
     return [stage]

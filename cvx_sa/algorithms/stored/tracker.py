@@ -19,7 +19,7 @@ from cvx_sa.losses.extension import extended, needs_extension, reaching
 from cvx_sa.losses.huber import Huber, SharpHuber
 from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.logistic import Logistic
-from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
+from cvx_sa.losses.piecewise_linear import Hinge, Maximum, Nonpositive
 from cvx_sa.losses.rounding import Rounded
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
@@ -166,27 +166,33 @@ class Tracker:
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
         least_width = SOFT_PILOT_WIDTH * (1 if self.term.bound is None else 2)
-        if stage.soft and isinstance(loss, Hinge) and self.width >= least_width:
+        if stage.soft and (
+            isinstance(loss, Maximum) or (isinstance(loss, Hinge) and self.width >= least_width)
+        ):
             self.soften(scores())
             self.use_chords()
         is_many = not (first or self.keeps_all_live(count))
-        self.approaching = isinstance(self.term.loss, Hinge) and is_many and minority is None
+        self.approaching = isinstance(self.term.loss, Hinge | Maximum) and is_many and minority is None
         if minority is not None:  # the nearest rows hold all that can matter, so none need stand in
             self.steepness, self.effort = np.inf, max(LIVE_PER_MINORITY * minority / self.live_rows, 1.0)
 
     def minority(self, count: int, scores: Array) -> float | None:
         """How many of `count` rows lie on the emptier side of a rounded hinge. None unless they are few."""
+        if self.term.loss.multiscore:
+            return None
         above = float(self.term.loss.slope(scores).mean())
         rows = count * min(above, 1 - above)
         return rows if rows < min(LOPSIDED * count, MINORITY_PER_UNKNOWN * self.width) else None
 
     def soften(self, scores: Array) -> bool:
         """Rounds a hinge over a part of its scores' spread. False if it is about that sharp already."""
-        sides = [side for side in (scores[scores > 0], -scores[scores < 0]) if len(side)]
+        sharp = cast(Hinge | Maximum, self.original.loss)
+        distances = sharp.distance(scores) if sharp.multiscore else scores
+        sides = [side for side in (distances[distances > 0], -distances[distances < 0]) if len(side)]
         width = 0.35 * min((float(np.median(side)) for side in sides), default=np.inf)
         if not width < (self.term.loss.width / 2 if isinstance(self.term.loss, Rounded) else np.inf):
             return False
-        self.use_loss(Rounded(Hinge(), width))
+        self.use_loss(Rounded(sharp, width))
         return True
 
     def sharpen(self, regardless: bool) -> bool:
