@@ -1,6 +1,5 @@
 """The first guess at x."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,13 @@ from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.compiler.affine import Affine
 from cvx_sa.ipm.program import Program, Status
-from cvx_sa.ipm.scaling import rescale, squares
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.perspective import Perspective
 from cvx_sa.model import Term
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import serial_blas
 
-GLIMPSE, FEW = 1000, 32  # rows
-LARGE = 100  # times the least column, or times 1
+GLIMPSE = 1000  # rows
 
 
 def start(
@@ -27,7 +24,7 @@ def start(
     """The variables' values, with each perspective's scale above zero."""
     given = [(variable.value, unknowns) for variable, unknowns in variables if variable.value is not None]
     if not (given or scales):
-        return _sparing_large_columns(terms, small)
+        return None
     x = np.zeros(small.size)
     for value, unknowns in given:
         x[unknowns.columns] = np.nan_to_num(np.ravel(value, order="F"), posinf=0, neginf=0)
@@ -38,31 +35,6 @@ def start(
     for term in filter(_is_entropic, terms):
         _level(term, x, is_unset, small)
     return x
-
-
-def _sparing_large_columns(terms: tuple[Term, ...], small: Program) -> Array | None:
-    """A feasible point, if the nearest one might give a share of a budget to a column that dwarfs others."""
-    if not (
-        small.h[: small.cones.zero].any() or (small.h[: small.cones.zero + small.cones.nonneg] < 0).any()
-    ):
-        return None
-    sizes = np.zeros(small.size)
-    for term in terms:
-        if isinstance(term.rows, Rows):
-            rows = Chunk(term, term.rows.slice(0, FEW)).jacobian(
-                np.ones((term.scores, min(FEW, term.rows.count)))
-            )
-            sizes += np.sqrt(squares(rows, 0) / rows.shape[0]) @ abs(term.coefficients)
-    ordinary = LARGE * max(sizes[sizes > 0].min(initial=np.inf), 1)
-    if not ordinary < sizes.max(initial=0) < np.inf:
-        return None
-    units = ordinary / np.maximum(sizes, ordinary)
-    G = rescale(small.G, np.ones(len(small.h)), units)
-    with serial_blas:
-        nearest = nearest_feasible(
-            replace(small, G=G, lower=small.lower / units, upper=small.upper / units), 0 * units, 1e-6
-        )
-    return nearest.x * units if nearest.status is Status.OPTIMAL else None
 
 
 def _is_entropic(term: Term) -> bool:

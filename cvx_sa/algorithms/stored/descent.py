@@ -13,7 +13,8 @@ from cvx_sa.algorithms.stored.proposer import Proposer
 from cvx_sa.algorithms.stored.tails import STRAINED, is_on_tail, leap
 from cvx_sa.ipm.program import Status
 
-SUFFICIENT = 1e-4  # of the predicted decrease
+# Of the predicted decrease. Far out on |z|^1.5, a Newton step only mirrors the scores, and gains little.
+SUFFICIENT, SUFFICIENT_IF_SMOOTH = 1e-4, 0.05
 PATIENCE = 12  # steps that neither lower the merit nor promise less than any before
 
 
@@ -63,11 +64,13 @@ class Descent:
         # A sound step on a lower bound most often ends the solve, so its pass need not prepare another.
         last = proposal.sound and estimator.stage.final and all(t.bounds_below for t in estimator.trackers)
 
+        share = SUFFICIENT_IF_SMOOTH if all(t.smooth for t in estimator.trackers) else SUFFICIENT
+
         x, length = proposal.step.x, 1.0
         for attempt in range(1, attempts + 1):
             trial = estimator.evaluate(x, refresh or attempt > 1, centre, live=not last or attempt > 1)
             rise = np.inf if self._relapses(centre, trial) else trial.merit(prices) - allowed
-            if rise <= (-SUFFICIENT * length * predicted if predicted > noise else 0.0):
+            if rise <= (-share * length * predicted if predicted > noise else 0.0):
                 if caution.damping or length < 1:  # that a curbed step strains little is no sign of the end
                     trial = replace(trial, requests=[replace(each, step=None) for each in trial.requests])
                 caution.succeeded(proposal, length)

@@ -179,11 +179,11 @@ class Estimator:
                 hessian = tracker.density.hessian
             if damping and (tracker.smooth or tracker.kinked) and not (complete or tracker.constraint):
                 # The unit is a tenth of the curvature of a parabola that has the term's size at these scores.
-                unit = (
-                    0.1
-                    * (summary.magnitude or summary.sensitivity or 1.0)
-                    / (summary.spread or self.stage.size)
-                )
+                size = summary.magnitude or summary.sensitivity or 1.0
+                if getattr(tracker.original.loss, "explosive", False):  # far down, it has no size of its own
+                    bound = tracker.term.bound
+                    size = max(size, 0.1 * (centre.magnitude if bound is None else centre.scales[bound]))
+                unit = 0.1 * size / (summary.spread or self.stage.size)
                 hessian = damping * unit * self.gram(centre, k) + (0.0 if hessian is None else hessian)
             found.append(
                 Local(

@@ -12,13 +12,14 @@ from cvx_sa.algorithms.stored import outcome
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.compact import Compact
 from cvx_sa.algorithms.stored.descent import Descent
+from cvx_sa.algorithms.stored.entry import entry
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.feasibility import constraints_of
 from cvx_sa.algorithms.stored.guide import Guide
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rebasing import Inspection, Rebasing
 from cvx_sa.algorithms.stored.resolution import above_apexes
-from cvx_sa.algorithms.stored.small import projection, seconds_left, solve_small
+from cvx_sa.algorithms.stored.small import seconds_left, solve_small
 from cvx_sa.algorithms.stored.soft import run_up
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
@@ -246,7 +247,7 @@ class Search:
 
     def _project(self) -> Step | None:
         """Moves the point onto the small part's constraints. None if it is there already."""
-        if step := projection(self.model.small, self.x):
+        if step := entry(self.model, self.x):
             self.x = step.x
         return step
 

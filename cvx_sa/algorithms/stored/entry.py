@@ -1,0 +1,55 @@
+"""The way onto the small part's constraints from a guess, such as the optimum for other Parameters.
+
+The nearest point takes no account of the data. A slight change in the coefficient of a year or an income can
+throw every score far out, where a loss is flat or overflows.
+"""
+
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.algorithms.step.builder import Builder
+from cvx_sa.algorithms.step.subproblem import Step
+from cvx_sa.algorithms.stored.small import projection
+from cvx_sa.algorithms.stored.stages import few_rows
+from cvx_sa.arrays import Array, dense
+from cvx_sa.chunk import Chunk
+from cvx_sa.ipm import solver
+from cvx_sa.ipm.program import Status
+from cvx_sa.model import Model
+from cvx_sa.options import STORED_TOL
+from cvx_sa.rows.stored import Rows
+
+GLIMPSE = 32  # rows
+FAR = 10  # a move of the scores; no loss changes its nature over much less
+RIDGE = 1e-8  # of each column's own size
+
+
+def entry(model: Model, x: Array) -> Step | None:
+    """To the nearest point or, if that moves the scores far, the one that moves them least."""
+    step = projection(model.small, x)
+    if step is None or step.status != Status.OPTIMAL:
+        return step
+    glimpses = [Chunk(term, cast(Rows, term.rows).slice(0, GLIMPSE)) for term in model.terms]
+    moves = [np.abs(each.moves((each.term.coefficients @ (step.x - x))[None])).mean() for each in glimpses]
+    if not FAR < max(moves) < np.inf:
+        return step
+    gentle = _moving_scores_least(model, x)
+    return step if gentle is None else replace(step, x=gentle)
+
+
+def _moving_scores_least(model: Model, x: Array) -> Array | None:
+    builder, diagonal = Builder(model.small, x, 0), np.zeros(model.small.size)
+    for term in model.terms:
+        jacobians = few_rows(term, cast(Rows, term.rows)).jacobians()
+        gram = term.pull_back_hessian(np.sum([dense(J.T @ J) / J.shape[0] for J in jacobians], axis=0))
+        builder.add_square(term.columns, gram)
+        diagonal[term.columns] += gram.diagonal()
+    if not np.isfinite(diagonal).all():  # the solve says why
+        return None
+    builder.add_square(np.arange(len(x)), sp.diags_array(RIDGE * diagonal))
+    found = solver.solve(builder.program(with_objective=False), tol=1e-10)
+    point = builder.point(found.x)
+    return point if found.status == Status.OPTIMAL and model.small.violation(point) <= STORED_TOL else None
