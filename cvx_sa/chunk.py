@@ -159,9 +159,8 @@ class Chunk:
     def shared_data(self) -> Matrix | None:
         """The parts side by side, if every score reads them all alike."""
         everywhere, pairs = tuple(range(self.term.scores)), list(zip(self._data, self._scales, strict=True))
-        if any(part.scores != everywhere for part in self.term.parts) or any(
-            np.ndim(s) == 2 for _, s in pairs
-        ):
+        is_alike = all(part.scores == everywhere for part in self.term.parts)
+        if not is_alike or any(np.ndim(scale) == 2 for scale in self._scales):
             return None
         if len(pairs) == 1 and isinstance(pairs[0][0], np.ndarray) and _is(pairs[0][1], 1.0):
             return pairs[0][0]

@@ -49,10 +49,8 @@ def paired(chunk: Chunk, curvature: Curvature, weight: Array | float) -> Paired 
     (count, width), (first, second) = data.shape, np.triu_indices(scores)
     sums, weight = np.zeros((width // 2 + 1, width, len(first))), np.broadcast_to(weight, count)
     if sp.issparse(data):
-        add, size = (
-            _add_sparse,
-            max(int(SPARSE_BLOCK_PAIRS / (1 + np.mean(np.diff(data.indptr) ** 2) / 2)), 1),
-        )
+        pairs = np.mean(np.diff(data.indptr) ** 2.0) / 2  # in a row
+        add, size = _add_sparse, int(SPARSE_BLOCK_PAIRS / (1 + pairs)) + 1
     else:
         add, size = _add_dense, max(BLOCK_ENTRIES // (width + len(first)), 256)
     for rows in (slice(start, start + size) for start in range(0, count, size)):

@@ -120,25 +120,17 @@ def _maxima(builder: Builder, row: Row, live: LiveRows) -> Inverse:
     third, second, first = np.sort(live.scores, axis=0)[-3:]
     near = (first - second)[live.chances == 1]
     is_pair = first - third > (np.inf if live.complete or not len(near) else np.quantile(near, 0.9))
-    pairs, crowds = np.flatnonzero(is_pair), np.flatnonzero(~is_pair)
-    signs = Maximum().normal(live.scores[:, pairs])
-    inverses = []
-    if len(pairs):
-        matrix = reduce(
-            add, (scale_rows(J[pairs], own) for J, own in zip(live.jacobians, signs, strict=True))
-        )
-        of_pairs = _add_merged(builder, row, live, matrix, (second - first)[pairs], live.weight[pairs])
-        inverses.append((pairs, lambda duals: signs * of_pairs(duals)))
-    if len(crowds):
-        inverses.append((crowds, _whole_maxima(builder, row, live.take(crowds))))
+    forms = (np.flatnonzero(is_pair), _leading_pairs), (np.flatnonzero(~is_pair), _whole_maxima)
+    inverses = [form(builder, row, live.take(rows)) for rows, form in forms if len(rows)]
+    order = np.argsort(np.concatenate([rows for rows, _ in forms]))
+    return lambda duals: np.hstack([inverse(duals) for inverse in inverses])[:, order]
 
-    def inverse(duals: Duals) -> Array:
-        found = np.empty(live.scores.shape)
-        for rows, own in inverses:
-            found[:, rows] = own(duals)
-        return found
 
-    return inverse
+def _leading_pairs(builder: Builder, row: Row, live: LiveRows) -> Inverse:
+    normals = Maximum().normal(live.scores)
+    matrix = reduce(add, map(scale_rows, live.jacobians, normals))
+    inverse = _add_merged(builder, row, live, matrix, -live.loss.distance(live.scores), live.weight)
+    return lambda duals: normals * inverse(duals)
 
 
 def _whole_maxima(builder: Builder, row: Row, live: LiveRows) -> Inverse:

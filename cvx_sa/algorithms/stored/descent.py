@@ -92,9 +92,8 @@ class Descent:
         """
         centre = proposal.centre
         is_exact = self.estimator.stage.final and all(r.curvature_rows == np.inf for r in centre.requests)
-        if is_exact and ratio > 0.02 and centre.strain > 0.9:
-            return True
-        return proposal.decrease < 10 * self.tol * centre.size and centre.strain > STRAINED
+        is_spent = proposal.decrease < 10 * self.tol * centre.size
+        return (is_spent and centre.strain > STRAINED) or (is_exact and ratio > 0.02 and centre.strain > 0.9)
 
     def _relapses(self, centre: Centre, trial: Centre) -> bool:
         """Whether it goes back to what took a restoration. A slack limit has no price to stop that."""

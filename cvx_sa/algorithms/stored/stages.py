@@ -27,7 +27,7 @@ SAMPLE_ENTRIES = (4_000_000, 2**24)  # past the first, a sample grows more slowl
 class Stage:
     samples: dict[Rows, Rows]  # by the rows that each stands for
     noise: float  # the share of the objective that sampling leaves in doubt
-    soft: bool = False  # whether wide hinges are rounded
+    soft: bool = False  # whether maxima and wide hinges are rounded
 
     @property
     def final(self) -> bool:

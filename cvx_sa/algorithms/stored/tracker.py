@@ -55,7 +55,7 @@ class Tracker:
     sample_gram: Array | None = None  # what the metric will be once a rounded hinge is sharp
     column_sizes: Array | float = 0.0  # of the data, for each entry of θ
     effort: float = 1.0  # multiplies the sizes of the samples
-    approaching: bool = False  # whether a hinge is stood in for by its density
+    approaching: bool = False  # whether a kink is stood in for by its density
     density: Density | None = None
     spreads: Array | None = None  # of a hinge's scores, as a regression on the rows
     steepness: float = 1.0
@@ -166,9 +166,8 @@ class Tracker:
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
         least_width = SOFT_PILOT_WIDTH * (1 if self.term.bound is None else 2)
-        if stage.soft and (
-            isinstance(loss, Maximum) or (isinstance(loss, Hinge) and self.width >= least_width)
-        ):
+        is_costly = isinstance(loss, Maximum) or (isinstance(loss, Hinge) and self.width >= least_width)
+        if stage.soft and is_costly:
             self.soften(scores())
             self.use_chords()
         is_many = not (first or self.keeps_all_live(count))
@@ -185,7 +184,7 @@ class Tracker:
         return rows if rows < min(LOPSIDED * count, MINORITY_PER_UNKNOWN * self.width) else None
 
     def soften(self, scores: Array) -> bool:
-        """Rounds a hinge over a part of its scores' spread. False if it is about that sharp already."""
+        """Rounds a kink over a part of its scores' spread. False if it is about that sharp already."""
         sharp = cast(Hinge | Maximum, self.original.loss)
         distances = sharp.distance(scores) if sharp.multiscore else scores
         sides = [side for side in (distances[distances > 0], -distances[distances < 0]) if len(side)]
