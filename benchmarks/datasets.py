@@ -93,9 +93,32 @@ TABLES = {
         ["hlth"],
     ),
     "stops": (("carData", "MplsStops"), "lat", ["long"], ["problem", "race", "gender", "policePrecinct"]),
+    "diseases": (
+        ("dslabs", "us_contagious_diseases"),
+        "count",
+        ["year", "weeks_reporting", "population"],
+        ["disease", "state"],
+    ),
+    "birds": (
+        ("openintro", "birds"),
+        "height",
+        ["speed", "ac_mass", "num_engs"],
+        ["phase_of_flt", "time_of_day", "state"],
+    ),
+    "immigration": (("stevedata", "wvs_immig"), "e143", ["s020"], ["country"]),
+    "labs": (("survival", "nafld2"), "value", ["days"], ["test"]),
 }
-#: 166 countries' effects, some of which separate the labels, and a response from 0.1 to 1e8.
-PANELS = {"cars": (("stevedata", "eq_passengercars"), "value", ["year"], ["category", "country"])}
+#: Tables with small categories that separate the labels, or whose responses differ greatly in spread.
+PANELS = {
+    "cars": (("stevedata", "eq_passengercars"), "value", ["year"], ["category", "country"]),
+    "league": (("vcd", "Bundesliga"), "HomeGoals", ["Year", "Round"], ["HomeTeam", "AwayTeam"]),
+    "infections": (
+        ("causaldata", "abortion"),
+        "ir",
+        ["totpop", "crack", "alcohol", "income", "ur", "poverty"],
+        ["fip", "year", "age", "race", "sex"],
+    ),
+}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from benchmarks import race
-from benchmarks.datasets import Variant
+from benchmarks.datasets import PANELS, Variant
 from benchmarks.families import FAMILIES, VARIANTS, applies, make
 from benchmarks.peers import PEERS
 from benchmarks.timing import Solved, duration, peak_bytes, print_header, print_row, solve_cold, timed, times
@@ -24,10 +24,10 @@ PLOT = Path(__file__).parents[1] / "docs" / "images" / "speed.png"
 SETS = {
     "main": {"main": Variant()},
     "variants": VARIANTS,
-    "middle": {"2,000 features": Variant(rows=20_000, features=2000, seed=710)},
+    "middle": {"2,000 features": Variant(rows=20_000, features=2000, seed=730)},
     "hard": {
-        "cars": Variant(table="cars"),
-        "1% positives, 500 features": Variant(rows=50_000, features=500, seed=711, rare_positives=True),
+        **{name: Variant(table=name) for name in PANELS},
+        "1% positives, 500 features": Variant(rows=50_000, features=500, seed=731, rare_positives=True),
     },
 }
 HEAT_SHARE = 20
