@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cvx_sa import SA_IPM, data
-from cvx_sa.algorithms.stored import sampling, search
+from cvx_sa.algorithms.stored import sampling, search, stages
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(400_003, 6))
@@ -65,3 +65,16 @@ def test_a_nan_that_the_sample_misses_is_named():
 
 def test_the_threads_do_not_change_the_answer():
     assert len({lasso(data(X), Y).solve(solver=SA_IPM, threads=threads) for threads in (1, 3)}) == 1
+
+
+@pytest.mark.parametrize("heavy", [1e4, 1e5])
+def test_a_heavy_weight_in_the_sample_does_not_hide_the_error(heavy, monkeypatch):
+    samples, draw = [], stages._one_from_each_stretch
+    monkeypatch.setattr(stages, "_one_from_each_stretch", lambda *a: samples.append(draw(*a)) or samples[-1])
+    table, weights, w = np.random.default_rng(1).normal(size=(len(Y), 30)), np.ones(len(Y)), cp.Variable(30)
+    cp.Problem(cp.Minimize(cp.sum_squares(data(table) @ w - Y))).solve(solver=SA_IPM)
+    weights[samples[0][77]] = heavy
+    problem = cp.Problem(cp.Minimize(weights @ cp.square(data(table) @ w - Y)))
+    best = np.linalg.solve(table.T * weights @ table, weights * Y @ table)
+    error = problem.solve(solver=SA_IPM, tol=1e-5) - weights @ (table @ best - Y) ** 2
+    assert error <= problem.solver_stats.extra_stats.gap <= 1e-5 * problem.value

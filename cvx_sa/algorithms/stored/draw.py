@@ -11,6 +11,7 @@ from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import Curvature, KinkedLoss, SmoothLoss
 from cvx_sa.losses.piecewise_linear import Nonpositive
+from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
 from cvx_sa.paired import Paired, paired
 
@@ -73,7 +74,11 @@ class Draw:
         return int(np.count_nonzero(weight * curvature)) if self.z.ndim == 1 else 0
 
     def unevenness(self) -> float:
-        return 0.0 if self._moves is None else float(self._leverage.max() / (self._leverage.mean() or 1.0))
+        """Of squares, the sample's Hessian may serve to the end, so a heavy weight counts as leverage."""
+        if self._moves is None:
+            return 0.0
+        shares = self._shares if isinstance(self._loss, Square) else self._leverage
+        return float(shares.max() / (shares.mean() or 1.0))
 
     def candidates(self) -> Candidates:
         chunk, steepness, reaches = self.chunk, self.request.steepness, self._reaches()
