@@ -70,9 +70,10 @@ class Compact:
 def _packed(rows: Rows, terms: Sequence[Term], monitor: Monitor, workers: Workers) -> Rows:
     copies = {}
     for key in _plain_data(terms):
-        if seems_mostly_zeros(rows.arrays[key]) and (copy := packed(rows.arrays[key], workers)) is not None:
-            copies[key] = copy
-    monitor.visit(rows.count if copies else 0)
+        if seems_mostly_zeros(rows.arrays[key]):
+            monitor.visit_regardless(rows.count)
+            if (copy := packed(rows.arrays[key], workers)) is not None:
+                copies[key] = copy
     return Rows({**rows.arrays, **copies}, rows.names) if copies else rows
 
 

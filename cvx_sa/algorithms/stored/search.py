@@ -38,7 +38,7 @@ from cvx_sa.rows.threads import Workers, workers
 MAX_SAMPLE_STEPS = 24
 MAX_STEPS = 200
 MAX_HALVINGS = 8
-DUST = 1e-12
+DUST = 1e-8
 
 
 @dataclass(frozen=True)

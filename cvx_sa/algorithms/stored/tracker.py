@@ -117,7 +117,8 @@ class Tracker:
 
     def keeps_all_live(self, count: int) -> bool:
         """Sparse rows cost little beside the matrix of the unknowns, so a second sample seldom pays."""
-        return count <= (6 if self.is_sparse and self.effort > 1 else 1.5) * self.live_rows
+        is_cheap = self.is_sparse and self.effort > 1 and self.term.scores == 1
+        return count <= (6 if is_cheap else 1.5) * self.live_rows
 
     def use_loss(self, loss: Loss) -> None:
         self.term, self.metric_rows = replace(self.term, loss=loss), 0
