@@ -27,6 +27,7 @@ from cvx_sa.compiler.soft_labels import with_whole_labels
 from cvx_sa.compiler.start import start
 from cvx_sa.compiler.terms import Draft
 from cvx_sa.compiler.trees import COMPLEX, DATA, DOMAIN, EXPECTATION, FEW_ROWS, MATRIX, NOISY, Trees, operands
+from cvx_sa.compiler.units import in_own_units
 from cvx_sa.compiler.walk import Walk
 from cvx_sa.compiler.zero_limits import with_kinks
 from cvx_sa.model import Model, NoisyTerm, Term
@@ -155,6 +156,8 @@ class Compiler:
         )
         for constraint in [*tree.constraints, *(each for slack in slacks.values() for each in slack.implied)]:
             constrain(constraint, walk)
+        if not found.estimates:  # a stream's tolerance is loose, and a saved state holds the cones' unknowns
+            found.constraints[:] = map(in_own_units, found.constraints)
         needs_cvxpy = found.objective or found.constraints
         reduced = Reduced(found.objective, found.constraints, small, walk.affine) if needs_cvxpy else None
         declared = small.size

@@ -14,6 +14,7 @@ from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.program import ROUNDING, Program, Solution
 
 INHERITED = 1e-12  # of its terms; the error that a step's shift may have left in a constant
+CURVED_SHARE = 0.003  # no face polishes a curved cone, so it is held to about the tolerance itself
 
 
 def unless_doubtful(program: Program, solution: Solution | None, tol: float) -> Solution | None:
@@ -54,7 +55,7 @@ def loses_constraints(program: Program, x: Array, tol: float, forgiving: bool = 
         own = np.abs(z @ h) + abs(z @ program.G) @ np.abs(x)
         # A step's cones are balanced, and the tangents of some have no terms but the step itself.
         rounding = ROUNDING if program.origin is None else tol
-        outside = -(z @ slack) > share * own + abs(z) @ (rounding * terms + noise)
+        outside = -(z @ slack) > CURVED_SHARE * share * own + abs(z) @ (rounding * terms + noise)
         outside |= (cones.excess(slack) > np.maximum.reduceat(share * terms + noise, cones.starts()))[linear:]
         return np.append(fails, outside).repeat(cones.sizes())
 

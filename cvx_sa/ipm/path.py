@@ -121,14 +121,16 @@ class Path:
         return self._answer(status if usable or status is Status.LIMIT else Status.FAILED, None)
 
     def _finish(self, steps: int) -> Solution:
-        """Go a little further if that may give exact zeros, or a gap that owes nothing to its floor."""
+        """Go a little further if that may give exact zeros, or errors that owe nothing to their floors."""
         while True:
             point, earlier, quality = self.best
             x = snap(
                 point, guess_places(point, binding(point, earlier)), quality, self.tol, self.judge.gap is None
             )
-            done = x is not None and quality.gap <= self.tol * abs(quality.objective)
-            if done or not steps or not self._step():
+            is_close = quality.gap <= self.tol * abs(quality.objective)
+            if not steps or (x is not None and is_close and self.form.program.violation(x) <= self.tol):
+                return self._answer(Status.OPTIMAL, x)
+            if not self._step():
                 return self._answer(Status.OPTIMAL, x)
             steps -= 1
 
