@@ -4,6 +4,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 
+from benchmarks.realistic_models import judge_realistic
 from cvx_sa import SA_IPM
 
 
@@ -52,3 +53,8 @@ def test_a_new_limit_does_not_throw_the_scores_of_raw_columns(limit):
         assert raw.solve(solver=SA_IPM) == pytest.approx(
             clean.solve(solver=SA_IPM, warm_start=False), rel=1e-7
         )
+
+
+@pytest.mark.parametrize("seed", [1500170, 1500308])
+def test_a_budget_of_a_million_does_not_start_from_the_least_variance(seed):
+    assert judge_realistic(seed).solved

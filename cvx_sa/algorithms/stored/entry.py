@@ -18,12 +18,14 @@ from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
 from cvx_sa.ipm import solver
 from cvx_sa.ipm.program import Status
+from cvx_sa.losses.base import KinkedLoss
+from cvx_sa.losses.square import Square
 from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL
 from cvx_sa.rows.stored import Rows
 
 GLIMPSE = 32  # rows
-FAR = 10  # a move of the scores; no loss changes its nature over much less
+FAR = 10  # a move of the scores; no loss changes its nature over much less, and kinks and squares never do
 RIDGE = 1e-8  # of each column's own size
 
 
@@ -32,9 +34,10 @@ def entry(model: Model, x: Array) -> Step | None:
     step = projection(model.small, x)
     if step is None or step.status != Status.OPTIMAL:
         return step
-    glimpses = [Chunk(term, cast(Rows, term.rows).slice(0, GLIMPSE)) for term in model.terms]
+    curved = [term for term in model.terms if not isinstance(term.loss, KinkedLoss | Square)]
+    glimpses = [Chunk(term, cast(Rows, term.rows).slice(0, GLIMPSE)) for term in curved]
     moves = [np.abs(each.moves((each.term.coefficients @ (step.x - x))[None])).mean() for each in glimpses]
-    if not FAR < max(moves) < np.inf:
+    if not FAR < max(moves, default=0.0) < np.inf:
         return step
     gentle = _moving_scores_least(model, x)
     return step if gentle is None else replace(step, x=gentle)
