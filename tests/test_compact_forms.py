@@ -124,7 +124,7 @@ def test_a_quantile_with_fixed_effects_takes_few_passes_and_sparse_live_rows(lev
     rng = np.random.default_rng(0)
     groups = rng.choice(100, 40_000, p=rng.dirichlet(np.full(100, 3)))
     y = 5 * rng.normal(size=100)[groups] + rng.standard_t(4, len(groups))
-    table = np.c_[np.ones(len(y)), np.eye(100)[groups, 1:]].astype(np.int8)  # too small to be packed
+    table = np.c_[np.ones(len(y)), np.eye(100)[groups, 1:]].astype(np.int8)  # bytes are not worth packing
     residuals = y - cvx_sa.data(table) @ cp.Variable(100)
     problem = cp.Problem(cp.Minimize(cp.sum(cp.maximum(level * residuals, (level - 1) * residuals))))
     left = (

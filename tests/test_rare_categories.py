@@ -97,8 +97,9 @@ def test_least_squares_with_many_rare_categories_forms_one_gram_matrix():
 
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @pytest.mark.parametrize("seed", range(4))
-def test_a_separable_category_that_the_sample_misses_is_not_plainly_optimal(seed):
-    """Sparse rows are not surveyed."""
+def test_a_separable_category_that_the_sample_misses_is_not_plainly_optimal(seed, monkeypatch):
+    """Rows in a file or on a cluster are not surveyed."""
+    monkeypatch.setattr("cvx_sa.algorithms.stored.stages._needs_survey", lambda *_: False)
     rng = np.random.default_rng(seed)
     table = sp.csr_array(np.c_[X[:, 1:] * 3, GROUPS == 0, rng.integers(1990, 2010, len(X))])
     scores = table @ cp.Variable(9) + cp.Variable()
