@@ -128,9 +128,8 @@ class Path:
                 point, guess_places(point, binding(point, earlier)), quality, self.tol, self.judge.gap is None
             )
             is_close = quality.gap <= self.tol * abs(quality.objective)
-            if not steps or (x is not None and is_close and self.form.program.violation(x) <= self.tol):
-                return self._answer(Status.OPTIMAL, x)
-            if not self._step():
+            done = not steps or (x is not None and is_close and self.form.program.violation(x) <= self.tol)
+            if done or not self._step():
                 return self._answer(Status.OPTIMAL, x)
             steps -= 1
 

@@ -24,6 +24,4 @@ class Logistic(FusedLoss):
 
     def chord(self, z: Array, slope: Array | float) -> Array:
         """A row moves no further than the bend and 2 beyond it."""
-        tail = np.exp(-np.abs(z))
-        above = np.maximum(tail, z > 0) / (1 + tail)
-        return np.maximum(tail / (1 + tail) ** 2, np.abs(above - slope) / (np.abs(z) + 2))
+        return np.maximum(self.curvature(z), np.abs(self.slope(z) - slope) / (np.abs(z) + 2))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.step.builder import Builder
+from cvx_sa.algorithms.step.builder import Block, Builder
 from cvx_sa.algorithms.step.merging import solve_in_groups
 from cvx_sa.algorithms.step.noise import level_where_flat, without_noise
 from cvx_sa.algorithms.step.remainders import Inverse, LiveRows, add_live_rows, add_quadratic, add_root
@@ -117,11 +117,11 @@ def solve_subproblem(
     )
 
 
-def nearest_feasible(small: Program, x: Array, tol: float) -> Step:
-    """The projection of x on the small part's constraints."""
+def nearest_feasible(small: Program, x: Array, tol: float, metric: Sequence[Block] = ()) -> Step:
+    """The projection of x on the small part's constraints, in the sum of these squares if there are any."""
     builder = Builder(small, x, 0)
-    builder.add_square(
-        np.arange(small.size), sp.eye_array(small.size) if small.size > 500 else np.eye(small.size)
-    )
+    identity = sp.eye_array if small.size > 500 else np.eye
+    for columns, matrix in metric or [(np.arange(small.size), identity(small.size))]:
+        builder.add_square(columns, matrix)
     solution = solver.solve(builder.program(with_objective=False), tol=tol)
     return Step(solution.status, builder.point(solution.x), 0.0, -np.inf, solution.duals, {}, [], solution)

@@ -91,7 +91,8 @@ def _merged(rows: Rows, terms: Sequence[Term], monitor: Monitor, workers: Worker
     least = min(_repeats_that_pay(term.loss) for term in terms)
     if least < 1 and glimpsed_repeats(rows) > least:
         monitor.visit(2 * rows.count)
-        return Table(*(distinct_rows(rows, workers) or (rows,)))
+        if distinct := distinct_rows(rows, workers):
+            return Table(*distinct)
     return Table(rows)
 
 

@@ -4,19 +4,16 @@ The nearest point takes no account of the data. A slight change in the coefficie
 throw every score far out, where a loss is flat or overflows.
 """
 
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.step.builder import Builder
-from cvx_sa.algorithms.step.subproblem import Step
+from cvx_sa.algorithms.step.subproblem import Step, nearest_feasible
 from cvx_sa.algorithms.stored.small import projection
 from cvx_sa.algorithms.stored.stages import few_rows
-from cvx_sa.arrays import Array, dense
+from cvx_sa.arrays import Array, square
 from cvx_sa.chunk import Chunk
-from cvx_sa.ipm import solver
 from cvx_sa.ipm.program import Status
 from cvx_sa.losses.base import KinkedLoss
 from cvx_sa.losses.square import Square
@@ -39,20 +36,18 @@ def entry(model: Model, x: Array) -> Step | None:
     moves = [np.abs(each.moves((each.term.coefficients @ (step.x - x))[None])).mean() for each in glimpses]
     if not FAR < max(moves, default=0.0) < np.inf:
         return step
-    gentle = _moving_scores_least(model, x)
-    return step if gentle is None else replace(step, x=gentle)
+    return _moving_scores_least(model, x) or step
 
 
-def _moving_scores_least(model: Model, x: Array) -> Array | None:
-    builder, diagonal = Builder(model.small, x, 0), np.zeros(model.small.size)
+def _moving_scores_least(model: Model, x: Array) -> Step | None:
+    metric, diagonal = [], np.zeros(model.small.size)
     for term in model.terms:
-        jacobians = few_rows(term, cast(Rows, term.rows)).jacobians()
-        gram = term.pull_back_hessian(np.sum([dense(J.T @ J) / J.shape[0] for J in jacobians], axis=0))
-        builder.add_square(term.columns, gram)
+        few = few_rows(term, cast(Rows, term.rows))
+        gram = term.pull_back_hessian(np.sum([square(J) / few.count for J in few.jacobians()], axis=0))
+        metric.append((term.columns, gram))
         diagonal[term.columns] += gram.diagonal()
     if not np.isfinite(diagonal).all():  # the solve says why
         return None
-    builder.add_square(np.arange(len(x)), sp.diags_array(RIDGE * diagonal))
-    found = solver.solve(builder.program(with_objective=False), tol=1e-10)
-    point = builder.point(found.x)
-    return point if found.status == Status.OPTIMAL and model.small.violation(point) <= STORED_TOL else None
+    ridge = np.arange(len(x)), sp.diags_array(RIDGE * diagonal)
+    step = nearest_feasible(model.small, x, 1e-10, [*metric, ridge])
+    return step if step.status == Status.OPTIMAL and model.small.violation(step.x) <= STORED_TOL else None

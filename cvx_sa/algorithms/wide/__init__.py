@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
 from cvx_sa.algorithms.stored.rebasing import LOST_DIGITS
 from cvx_sa.algorithms.stored.search import solve_stored
@@ -36,7 +35,7 @@ def is_wide(model: Model) -> bool:
         return True
     if count >= TALL * width or len(model.small.h) > FEW_ROWS or Nonpositive() in losses:
         return False
-    if Hinge() in losses or any(sp.issparse(a) for rows in tables(model.terms) for a in rows.arrays.values()):
+    if Hinge() in losses or any(rows.has_sparse for rows in tables(model.terms)):
         return True
     if all(loss == Square() for loss in losses):  # one matrix serves all steps, and a whole path
         return width >= MIDDLE_SQUARES and not model.parametric
