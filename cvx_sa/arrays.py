@@ -9,6 +9,12 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Matrix: TypeAlias = Any  # a two-dimensional NumPy array or a SciPy sparse array
 
+SPARSE_SHARE = 0.08  # with more nonzeros than this, dense products are faster
+
+
+def is_mostly_zeros(entries: Any, size: float) -> bool:
+    return bool(entries < SPARSE_SHARE * size)
+
 
 def dense(matrix: Matrix) -> Array:
     return matrix.toarray() if sp.issparse(matrix) else np.asarray(matrix)
@@ -43,16 +49,24 @@ def square(matrix: Matrix) -> Array:
     return product(matrix.T, matrix).astype(float, copy=False)
 
 
+def mixed_square(full: Array, others: Matrix, is_full: Array) -> Array:
+    """The square of a matrix whose columns are dense where `is_full` says so, and sparse elsewhere."""
+    mixed, count = others.T @ full, full.shape[1]
+    total = np.empty((len(is_full), len(is_full)))
+    total[:count, :count], total[count:, count:] = square(full), square(others)
+    total[count:, :count], total[:count, count:] = mixed, mixed.T
+    return reordered(total, np.argsort(np.argsort(~is_full, kind="stable")))
+
+
+def reordered(matrix: Array, order: Array) -> Array:
+    """With its rows and its columns taken in this order."""
+    return matrix.take(order, 0).take(order, 1)
+
+
 def _sparse_square(matrix: Matrix) -> Array:
     """A sparse product is slow for each pair of entries, so columns that are mostly full are made dense."""
     columns = sp.csr_array(matrix.T)
-    is_full = np.diff(columns.indptr) > matrix.shape[0] / 4
+    is_full = np.diff(columns.indptr) > matrix.shape[0] / 2
     if is_full.sum() < 4:
         return dense(columns @ matrix)
-    full, others = dense(columns[is_full].T), columns[~is_full]
-    total = np.empty((len(is_full), len(is_full)))
-    total[np.ix_(is_full, is_full)] = square(full)
-    total[np.ix_(~is_full, ~is_full)] = dense(others @ others.T)
-    total[np.ix_(~is_full, is_full)] = mixed = others @ full
-    total[np.ix_(is_full, ~is_full)] = mixed.T
-    return total
+    return mixed_square(dense(columns[is_full].T), columns[~is_full].T.tocsr(), is_full)

@@ -1,6 +1,7 @@
 """A term on one batch of rows: the linear map from θ to scores, its adjoint and its Gram matrix."""
 
 import copy
+from collections.abc import Callable
 from functools import reduce
 from operator import add
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix, block, dense, product, scale_rows, square
+from cvx_sa.arrays import Array, Matrix, block, dense, product
+from cvx_sa.blocks import Block, side_by_side, square_of, stays_sparse
 from cvx_sa.losses.base import Curvature
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import COUNTS, Batch, read, row_count
@@ -16,7 +18,7 @@ from cvx_sa.rows.columns import COUNTS, Batch, read, row_count
 BLOCK_ENTRIES = 2**17
 NEAR_ENTRIES = 100_000  # they fit in a cache of 1 MB
 GRAM_ENTRIES = 2**19
-SPARSE_SHARE = 0.08  # with more nonzeros than this, dense products are faster
+SPARSE_COLUMNS = 0.75
 
 
 class Chunk:
@@ -45,6 +47,13 @@ class Chunk:
         taken._data = [None if data is None else _rows(data, rows) for data in self._data]
         taken._scales = [pick(scale) for scale in self._scales]
         return taken
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Chunk":
+        """With a function that respects products, such as a power, applied to each entry of the Jacobian."""
+        mapped = copy.copy(self)
+        mapped._data = [None if data is None else function(data) for data in self._data]
+        mapped._scales = list(map(function, self._scales))
+        return mapped
 
     def scores(self, theta: Array) -> Array:
         shape = (self.term.scores, self.count) if self.term.loss.multiscore else self.count
@@ -124,7 +133,7 @@ class Chunk:
 
     def jacobian(self, factors: Array) -> Matrix:
         """Row i is the gradient in θ of factors_i·z_i."""
-        return self._assemble(np.atleast_2d(factors), None)[0]
+        return side_by_side(self._blocks(np.atleast_2d(factors))[0], is_sparse=self.is_sparse)
 
     def gram(
         self, curvature: Array | Curvature, weight: Array | float = 1.0, precision: Any = np.float64
@@ -136,24 +145,24 @@ class Chunk:
             size = max(size, BLOCK_ENTRIES * self.count // max(self.entries, 1))
         if self.count > 1.5 * size:  # the Jacobian is a copy, and with several scores many times the data
             weight = np.broadcast_to(weight, self.count)
-            blocks = (slice(start, start + size) for start in range(0, self.count, size))
+            spans = (slice(start, start + size) for start in range(0, self.count, size))
             return reduce(
                 add,
-                (self.take(rows).gram(_bends(curvature, rows), weight[rows], precision) for rows in blocks),
+                (self.take(rows).gram(_bends(curvature, rows), weight[rows], precision) for rows in spans),
             )
         if not isinstance(curvature, Curvature):
             factors = np.sqrt(weight * curvature)
             if self._is_plain and factors.size and factors.min() == factors.max():
                 return self._plain_gram(factors[0], precision)
-            return square(self._assemble(factors[None], None, precision)[0])
-        total = square(self._assemble(np.sqrt(weight) * curvature.vector, None, precision)[0])
+            return square_of(self._blocks(factors[None])[0], precision)
+        total = square_of(self._blocks(np.sqrt(weight) * curvature.vector)[0], precision)
         total *= curvature.sign
         if curvature.diagonal is not None:
             roots = np.sqrt(weight * curvature.own())
             for score in range(self.term.scores):
-                matrix, places = self._assemble(roots, score, precision)
-                if len(places):
-                    total[block(places, places)] = square(matrix)
+                blocks, places = self._blocks(roots, score)
+                if blocks:
+                    total[block(places, places)] = square_of(blocks, precision)
         return total
 
     def shared_data(self) -> Matrix | None:
@@ -164,7 +173,7 @@ class Chunk:
             return None
         if len(pairs) == 1 and isinstance(pairs[0][0], np.ndarray) and _is(pairs[0][1], 1.0):
             return pairs[0][0]
-        return self._assemble(np.ones((1, self.count)), 0)[0]
+        return side_by_side(self._blocks(np.ones((1, self.count)), 0)[0], is_sparse=self.is_sparse)
 
     def jacobians(self) -> list[Matrix]:
         """For each score, the matrix whose row i is the gradient in θ of row i's score."""
@@ -178,7 +187,10 @@ class Chunk:
 
     @property
     def is_sparse(self) -> bool:
-        return self.entries < SPARSE_SHARE * len(self.term.shift) * self.count
+        """Whether most columns are in sparse matrices that are mostly zeros."""
+        pairs = zip(self.term.parts, self._data, strict=True)
+        columns = sum(part.width * len(part.scores) for part, data in pairs if stays_sparse(data))
+        return columns >= SPARSE_COLUMNS * len(self.term.shift)
 
     @property
     def _is_plain(self) -> bool:
@@ -194,11 +206,9 @@ class Chunk:
         grid = [[product(left.T, right) * (a * b) for right, b in scaled] for left, a in scaled]
         return np.block(grid) if len(grid) > 1 else grid[0][0]
 
-    def _assemble(
-        self, factors: Array, only: int | None, precision: Any = np.float64
-    ) -> tuple[Matrix, Array]:
+    def _blocks(self, factors: Array, only: int | None = None) -> tuple[list[Block], Array]:
         """The Jacobian's columns for all scores or only one, and their places in θ."""
-        blocks: list[tuple[Matrix, Array]] = []
+        blocks: list[Block] = []
         places, start = [np.arange(0)], 0
         for part, data, scale in zip(self.term.parts, self._data, self._scales, strict=True):
             for j, score in enumerate(part.scores):
@@ -207,16 +217,7 @@ class Chunk:
                     blocks.append((np.ones((self.count, 1)) if data is None else data, factors[score] * own))
                     places.append(np.arange(start, start + part.width))
                 start += part.width
-        columns = np.concatenate(places)
-        stored = sum(data.size for data, _ in blocks)
-        if stored < SPARSE_SHARE * self.count * len(columns):
-            scaled = [sp.csr_array(scale_rows(*pair)) for pair in blocks]
-            return scaled[0] if len(scaled) == 1 else sp.hstack(scaled, format="csr"), columns
-        matrix, start = np.empty((self.count, len(columns)), precision), 0
-        for data, factor in blocks:
-            np.multiply(dense(data), factor[:, None], out=matrix[:, start : start + data.shape[1]])
-            start += data.shape[1]
-        return matrix, columns
+        return blocks, np.concatenate(places)
 
 
 def _gram_rows(width: int) -> int:

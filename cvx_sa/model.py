@@ -17,7 +17,7 @@ from typing import cast
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix
+from cvx_sa.arrays import Array, Matrix, reordered
 from cvx_sa.ipm.program import Program
 from cvx_sa.losses.base import Loss
 from cvx_sa.rows.columns import Column, factored
@@ -95,11 +95,13 @@ class Term:
         """From gradients in θ, along the first axis, to gradients in x[columns]."""
         if self._factor is None:
             return self._transposed @ gradients
+        gradients = gradients if self._order is None else gradients[self._order]
         return gradients if self._factor == 1 else self._factor * gradients
 
     def pull_back_hessian(self, hessian: Array) -> Array:
         """Where an unknown's parts cancel, as a fixed return and its mean do, what is left is noise."""
         if self._factor is not None:
+            hessian = hessian if self._order is None else reordered(hessian, self._order)
             return hessian if abs(self._factor) == 1 else self._factor**2 * hessian
         pulled = self.pull_back(self.pull_back(hessian).T)
         parts = abs(self._transposed) @ np.sqrt(np.abs(np.diag(hessian)))
@@ -108,11 +110,16 @@ class Term:
 
     @cached_property
     def _factor(self) -> float | None:
-        """In the usual case, θ is just those unknowns times one number."""
+        """In the usual case, θ is just those unknowns in some order, times one number."""
         matrix, count = self.coefficients, len(self.shift)
-        one_each = np.array_equal(matrix.indptr, np.arange(count + 1))
-        is_plain = one_each and np.array_equal(matrix.indices, self.columns)
-        return matrix.data[0] if is_plain and len(np.unique(matrix.data)) == 1 else None
+        one_each = np.array_equal(matrix.indptr, np.arange(count + 1)) and len(self.columns) == count
+        return matrix.data[0] if one_each and len(np.unique(matrix.data)) == 1 else None
+
+    @cached_property
+    def _order(self) -> Array | None:
+        """Then the place of each in θ, unless that is their own order."""
+        indices = self.coefficients.indices
+        return None if np.array_equal(indices, self.columns) else np.argsort(indices)
 
     @cached_property
     def _transposed(self) -> sp.csc_array:

@@ -15,14 +15,14 @@ from cvx_sa.rows.threads import Workers
 
 RNG = np.random.default_rng(0)
 GROUPS = RNG.integers(80, size=2500)
-X = np.c_[RNG.normal(size=2500), np.eye(80)[GROUPS]].astype(np.float32).astype(float)
+X = np.insert(np.eye(80)[GROUPS], 30, RNG.normal(size=2500).astype(np.float32), axis=1)
 Y = X @ RNG.normal(size=81) / 3 + RNG.normal(size=2500)
 FORMS = {
     "C order": lambda: X,
     "Fortran order": lambda: data(np.asfortranarray(X)),
     "float32": lambda: data(X.astype(np.float32)),
     "strided": lambda: data(np.repeat(X, 2, axis=1)[:, ::2]),
-    "frame": lambda: data(pd.DataFrame(X).astype(dict.fromkeys(range(1, 81), bool))),
+    "frame": lambda: data(pd.DataFrame(X).astype(dict.fromkeys(set(range(81)) - {30}, bool))),
 }
 LOSSES = {
     "squares": lambda z: cp.sum_squares(z - Y),
@@ -35,7 +35,7 @@ LOSSES = {
 def copies(monkeypatch):
     made = []
     monkeypatch.setattr(packing, "LEAST_WORK", 0)
-    monkeypatch.setattr(compact, "packed", lambda *both: made.append(packing.packed(*both)) or made[-1])
+    monkeypatch.setattr(compact, "packed", lambda *given: made.append(packing.packed(*given)) or made[-1])
     return made
 
 
@@ -48,7 +48,8 @@ def test_every_form_gives_clarabels_answer(loss, copies):
     expected = model(loss, X).solve(solver=cp.CLARABEL)
     for form in FORMS.values():
         assert model(loss, form()).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)
-        assert np.array_equal(copies.pop().toarray(), X)
+        is_full, full, others = copies.pop()
+        assert np.array_equal(full, X[:, [30]]) and np.array_equal(others.toarray(), X[:, ~is_full])
 
 
 @pytest.mark.parametrize("classes", [2, 5])
@@ -59,6 +60,22 @@ def test_a_multinomial_ends_where_its_gradient_vanishes(classes, copies):
     problem.solve(solver=SA_IPM)
     gradient = X.T @ (softmax(X @ W.value, axis=1) - labels) + W.value
     assert copies and np.sum(gradient**2) / 2 < 1e-7 * problem.value  # the ridge makes this bound the gap
+
+
+def test_the_duals_of_rows_are_those_of_the_table_as_given(copies):
+    table, w, slack = np.tile(X, (2, 1)), cp.Variable(81), cp.Variable(5000, nonneg=True)
+    y = np.tile(Y, 2) + np.random.default_rng(1).normal(size=5000)
+    rows = table @ w - y <= slack
+    cp.Problem(cp.Minimize(cp.sum(slack) - 0.3 * table.sum(axis=0) @ w), [rows]).solve(solver=SA_IPM)
+    assert copies and rows.dual_value @ table == pytest.approx(0.3 * table.sum(axis=0), abs=1e-5)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_sparse_fixed_effects_between_dense_covariates(loss):
+    effects, covariates = sp.csr_array(np.eye(80)[GROUPS][:, 1:]), np.c_[X[:, 30], X[:, 30] ** 2]
+    u, w, b = cp.Variable(79), cp.Variable(2), cp.Variable()
+    problem = cp.Problem(cp.Minimize(cp.norm1(u) + LOSSES[loss](covariates @ w + effects @ u + b)))
+    assert problem.solve(solver=SA_IPM) == pytest.approx(problem.solve(solver=cp.CLARABEL), rel=1e-7)
 
 
 def test_a_copy_is_kept_for_a_warm_solve_and_never_stale(copies):
@@ -77,17 +94,17 @@ def test_a_nan_among_the_zeros_is_named(copies):
     table[1234, 56] = np.nan
     with pytest.raises(ValueError, match="NaN at row 1234, column 56"):
         model("logistic", data(table)).solve(solver=SA_IPM)
-    assert copies
+    assert copies == [None]
 
 
 def test_a_full_stretch_that_the_glimpse_misses_is_not_copied():
     table = np.ones((10_001, 60))
     table[::100] = 0
-    assert packing.seems_mostly_zeros(table) and packing.packed(table, Workers()) is None
+    assert packing.packed(table, packing.full_columns(table, False), Workers()) is None
 
 
 def test_a_copy_is_never_much_of_the_memory_of_small_integers():
-    assert not packing.seems_mostly_zeros(np.eye(80, dtype=np.int8)[np.tile(GROUPS, 4)])
+    assert packing.full_columns(np.eye(80, dtype=np.int8)[np.tile(GROUPS, 4)], False) is None
 
 
 @pytest.mark.parametrize("full", [0, 5, 12])

@@ -84,8 +84,9 @@ def test_a_share_near_one_keeps_the_digits_of_its_slope_and_curvature():
     assert loss.curvature(scores).own() == pytest.approx(bends, rel=1e-12, abs=0)
 
 
-def test_least_squares_with_many_rare_categories_forms_one_gram_matrix():
+def test_least_squares_with_many_rare_categories_forms_one_gram_matrix(monkeypatch):
     """Its raw years would not fit in single precision, and a sample would miss the categories."""
+    monkeypatch.setattr("cvx_sa.rows.packed.LEAST_WORK", np.inf)
     rng = np.random.default_rng(0)
     table = np.c_[np.eye(89)[rng.zipf(1.5, 280_000) % 89], rng.integers(1990, 2010, 280_000)]
     y = table @ rng.normal(size=90) + rng.normal(size=len(table))

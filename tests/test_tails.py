@@ -81,6 +81,56 @@ def test_bounds_or_a_ridge_give_a_separated_category_a_minimiser(name, held):
         fit(name, X, *targets).solve(solver=SA_IPM)
 
 
+@pytest.mark.parametrize("name", ["logistic", "poisson"])
+@pytest.mark.parametrize(
+    "entries", [(1, 1, 1), (-1e-6, -1e-6, -1e-6), (1e9, 1, 1), (1, 2, 3)], ids=lambda entries: str(entries)
+)
+def test_a_category_with_one_label_reaches_the_infimum(name, entries):
+    X, *targets = sample()
+    expected = fit(name, X[3:], *(each[3:] for each in targets)).solve(cp.CLARABEL, tol_gap_rel=1e-9)
+    problem = fit(name, np.c_[X, np.pad(entries, (0, 297))], *targets)
+    with pytest.warns(UserWarning, match="no finite minimiser"):
+        assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=3e-8)
+    assert len(set(entries)) > 1 or len(problem.solver_stats.extra_stats.history) <= 8
+
+
+@pytest.mark.parametrize("offset", [0, 35, 70])
+def test_a_category_with_one_label_ends_far_down_whatever_its_offset(offset):
+    X, classes, _ = sample()
+    w, is_rare = cp.Variable(4), np.arange(300) < 3
+    scores = cp.multiply(np.sign(classes - 0.5), np.c_[X, is_rare] @ w) + offset * is_rare
+    expected = cp.Problem(cp.Minimize(cp.sum(cp.logistic(scores[3:])))).solve(cp.CLARABEL, tol_gap_rel=1e-9)
+    with pytest.warns(UserWarning, match="no finite minimiser"):
+        value = cp.Problem(cp.Minimize(cp.sum(cp.logistic(scores)))).solve(SA_IPM, warm_start=False)
+    assert value == pytest.approx(expected, rel=3e-8)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("limit", "status"), [(300, cp.OPTIMAL), (190, cp.OPTIMAL_INACCURATE)])
+def test_a_category_with_one_label_in_a_limit_matters_only_if_that_binds(limit, status):
+    X, classes, _ = sample()
+    w = cp.Variable(4)
+    losses = cp.logistic(cp.multiply(np.sign(classes - 0.5), np.c_[X, np.arange(300) < 3] @ w))
+    rest, problem = (
+        cp.Problem(cp.Minimize(1 + cp.sum_squares(w[:3])), [cp.sum(some) <= limit])
+        for some in (losses[3:], losses)
+    )
+    assert problem.solve(solver=SA_IPM) == pytest.approx(rest.solve(solver=cp.CLARABEL), rel=1e-7)
+    assert problem.status == status
+
+
+@pytest.mark.parametrize("weight", [1, 1e-6])
+def test_one_row_against_its_category_gives_it_a_minimiser(weight):
+    """The row is in no sample. The category's coefficient is the logarithm of its odds."""
+    rng, w, weights = np.random.default_rng(0), cp.Variable(2), np.ones(60_000)
+    X = np.eye(2)[np.arange(60_000) % 2]
+    y = np.where(X[:, 1], 1, rng.choice([-1, 1], 60_000))
+    y[12_345], weights[12_345] = -1, weight
+    problem = cp.Problem(cp.Minimize(weights @ cp.logistic(-cp.multiply(y, X @ w))))
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL and w.value[1] == pytest.approx(np.log(29_999 / weight), abs=0.2)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("least", "status"), [(1e3, cp.OPTIMAL), (1e7, cp.OPTIMAL_INACCURATE)])
 def test_a_held_tail_is_no_optimum_beside_a_cone_that_rounds_off_its_constants(least, status):

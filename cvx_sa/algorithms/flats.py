@@ -22,6 +22,7 @@ def flats(matrix: Array, tol: float) -> Flats:
     scale = reciprocal(np.sqrt(np.abs(np.diag(matrix))))
     R, pivots, rank, _ = lapack.dpstrf(rescale(matrix, scale, scale), tol=tol)
     directions = np.empty((len(scale), len(scale) - rank))
-    bound = solve_triangular(R[:rank, :rank], R[:rank, rank:], check_finite=False)
-    directions[pivots - 1] = np.vstack([-bound, np.eye(len(scale) - rank)])
+    if directions.size:
+        bound = solve_triangular(R[:rank, :rank], R[:rank, rank:], check_finite=False)
+        directions[pivots - 1] = np.vstack([-bound, np.eye(len(scale) - rank)])
     return Flats(directions * scale[:, None], pivots[rank:] - 1, float(np.diag(R)[:rank].min(initial=1)))

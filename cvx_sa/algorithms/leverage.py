@@ -1,5 +1,7 @@
 """Leverage: how much of a metric one row makes up, and so how far a step can move that row."""
 
+from enum import IntEnum
+
 import numpy as np
 from scipy.linalg import lapack
 
@@ -21,12 +23,19 @@ def leverage_sketch(metric: Array, scores: int, rng: np.random.Generator) -> Arr
     return np.ascontiguousarray(directions.T) / scale / np.sqrt(count)
 
 
-def is_well_conditioned(metric: Array) -> bool:
-    """Whether no column is nearly empty or a mix of the others, so that single precision holds the metric."""
+class Condition(IntEnum):
+    MAYBE_FLAT, POOR, GOOD = range(3)  # single precision holds a good metric
+
+
+def condition(metric: Array) -> Condition:
+    """Good if no column is nearly empty or a mix of the others."""
     factor, scale = _unit_factor(metric)
-    return bool(
-        factor is not None and np.diag(factor).min() > 0.03 and 1e-12 < scale.min() <= scale.max() < 1e12
-    )
+    if factor is None or not (metric.diagonal() > 0).all():
+        return Condition.MAYBE_FLAT
+    if factor.diagonal().min() > 0.03 and 1e-12 < scale.min() <= scale.max() < 1e12:
+        return Condition.GOOD
+    least_curvature = lapack.dpocon(factor, 1.0)[0]  # within a factor of √(its order), in the factor's units
+    return Condition.POOR if least_curvature > 1e-7 else Condition.MAYBE_FLAT
 
 
 def _unit_factor(metric: Array) -> tuple[Array | None, Array]:

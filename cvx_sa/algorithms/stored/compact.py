@@ -15,11 +15,11 @@ from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import KinkedLoss, Loss
 from cvx_sa.losses.square import Square
-from cvx_sa.model import Model, Term
+from cvx_sa.model import Model, Part, Term
 from cvx_sa.report import Result, TermResult
-from cvx_sa.rows.columns import Field, keys
+from cvx_sa.rows.columns import Column, Field, keys
 from cvx_sa.rows.distinct import distinct_rows, glimpsed_repeats
-from cvx_sa.rows.packed import packed, seems_mostly_zeros
+from cvx_sa.rows.packed import full_columns, packed
 from cvx_sa.rows.stored import Rows
 from cvx_sa.rows.threads import Workers
 
@@ -27,7 +27,37 @@ from cvx_sa.rows.threads import Workers
 @dataclass(frozen=True)
 class Table:
     rows: Rows
+    splits: dict[Column | None, list[tuple[Field, Array]]]  # a packed matrix's pieces, with their columns
     places: Array | None = None  # of each of the given rows among these, if some were merged
+
+    def rewritten(self, term: Term) -> Term:
+        if self.rows is term.rows:
+            return term
+        parts, order = self._parts(term)
+        coefficients, shift = term.coefficients[order], term.shift[order]
+        return replace(term, rows=self.rows, parts=parts, coefficients=coefficients, shift=shift)
+
+    def spread(self, term: Term, result: TermResult) -> TermResult:
+        """From the result of the rewritten term to that of the term itself."""
+        if result.tangent is not None:
+            loss, theta = result.tangent
+            result = replace(result, tangent=(loss, theta[np.argsort(self._parts(term)[1])]))
+        if self.places is None or result.live is None or result.slopes is None:
+            return result
+        ranks = np.full(self.rows.count, -1)
+        ranks[result.live] = np.arange(len(result.live))
+        live = np.flatnonzero((ranks >= 0)[self.places])
+        return replace(result, live=live, slopes=result.slopes[..., ranks[self.places[live]]])
+
+    def _parts(self, term: Term) -> tuple[tuple[Part, ...], Array]:
+        """Those that read the pieces, and the place of each of their coefficients in the term's own θ."""
+        parts, order, start = [], [], 0
+        for part in term.parts:
+            places = np.arange(start, start := start + part.width * len(part.scores)).reshape(-1, part.width)
+            for data, columns in self.splits.get(part.data, [(part.data, np.arange(part.width))]):
+                parts.append(replace(part, data=data, width=len(columns)))
+                order.append(places[:, columns].ravel())
+        return tuple(parts), np.concatenate(order)
 
 
 @dataclass(frozen=True)
@@ -47,34 +77,32 @@ class Compact:
         return Compact(found)
 
     def rewritten(self, model: Model) -> Model:
-        return replace(model, terms=tuple(map(self._rewritten, model.terms)))
+        return replace(model, terms=tuple(self._table(term).rewritten(term) for term in model.terms))
 
     def spread(self, model: Model, result: Result) -> Result:
         """From the rewritten model's result to that of the model itself."""
-        return replace(result, terms=tuple(map(self._spread, model.terms, result.terms)))
+        pairs = zip(model.terms, result.terms, strict=False)
+        return replace(result, terms=tuple(self._table(term).spread(term, own) for term, own in pairs))
 
-    def _rewritten(self, term: Term) -> Term:
-        table = self.found.get(cast(Rows, term.rows))
-        return term if table is None or table.rows is term.rows else replace(term, rows=table.rows)
-
-    def _spread(self, term: Term, result: TermResult) -> TermResult:
-        table = self.found.get(cast(Rows, term.rows))
-        if table is None or table.places is None or result.live is None or result.slopes is None:
-            return result
-        ranks = np.full(table.rows.count, -1)
-        ranks[result.live] = np.arange(len(result.live))
-        live = np.flatnonzero((ranks >= 0)[table.places])
-        return replace(result, live=live, slopes=result.slopes[..., ranks[table.places[live]]])
+    def _table(self, term: Term) -> Table:
+        return self.found.get(rows := cast(Rows, term.rows)) or Table(rows, {})
 
 
-def _packed(rows: Rows, terms: Sequence[Term], monitor: Monitor, workers: Workers) -> Rows:
-    copies = {}
+def _packed(rows: Rows, terms: Sequence[Term], monitor: Monitor, workers: Workers) -> Table:
+    """A matrix's sparse columns keep its key, and its full ones get a new one."""
+    arrays, table = dict(rows.arrays), Table(rows, {})
+    is_read_once = all(isinstance(term.loss, Square) for term in terms)
     for key in _plain_data(terms):
-        if seems_mostly_zeros(rows.arrays[key]):
-            monitor.visit_regardless(rows.count)
-            if (copy := packed(rows.arrays[key], workers)) is not None:
-                copies[key] = copy
-    return Rows({**rows.arrays, **copies}, rows.names) if copies else rows
+        if (is_full := full_columns(arrays[key], is_read_once)) is None:
+            continue
+        monitor.visit_regardless(rows.count)
+        if (copy := packed(arrays[key], is_full, workers)) is None:
+            continue
+        arrays[key], table.splits[Field(key)] = copy.others, [(Field(key), np.flatnonzero(~is_full))]
+        if is_full.any():
+            arrays[new := max(arrays) + 1] = copy.full
+            table.splits[Field(key)].insert(0, (Field(new), np.flatnonzero(is_full)))
+    return replace(table, rows=Rows(arrays, rows.names)) if table.splits else table
 
 
 def _plain_data(terms: Sequence[Term]) -> set[int]:
@@ -87,13 +115,13 @@ def _plain_data(terms: Sequence[Term]) -> set[int]:
     return {part.data.key for part in parts if isinstance(part.data, Field)}.difference(*map(keys, others))
 
 
-def _merged(rows: Rows, terms: Sequence[Term], monitor: Monitor, workers: Workers) -> Table:
+def _merged(table: Table, terms: Sequence[Term], monitor: Monitor, workers: Workers) -> Table:
     least = min(_repeats_that_pay(term.loss) for term in terms)
-    if least < 1 and glimpsed_repeats(rows) > least:
-        monitor.visit(2 * rows.count)
-        if distinct := distinct_rows(rows, workers):
-            return Table(*distinct)
-    return Table(rows)
+    if least < 1 and glimpsed_repeats(table.rows) > least:
+        monitor.visit(2 * table.rows.count)
+        if distinct := distinct_rows(table.rows, workers):
+            return replace(table, rows=distinct[0], places=distinct[1])
+    return table
 
 
 def _repeats_that_pay(loss: Loss) -> float:

@@ -1,7 +1,7 @@
 """The sampling side of a solve: passes over a stage's rows, and the local models made from them."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -16,11 +16,18 @@ from cvx_sa.algorithms.stored.density import density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary, fold
 from cvx_sa.algorithms.stored.gathering import gather
-from cvx_sa.algorithms.stored.sampling import glimpse_squares, request_for, row_entries, wants_whole_hessian
+from cvx_sa.algorithms.stored.one_sided import OneSided, one_sided
+from cvx_sa.algorithms.stored.sampling import (
+    glimpse_squares,
+    request_for,
+    sparse_entries,
+    wants_whole_hessian,
+)
 from cvx_sa.algorithms.stored.spreads import fit_spreads
 from cvx_sa.algorithms.stored.stages import Stage, all_rows, few_rows, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, dense
+from cvx_sa.ipm.program import Program
 from cvx_sa.losses.extension import widened
 from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.logistic import Logistic
@@ -39,15 +46,31 @@ class Estimator:
         self.stage = all_rows(model.terms)
         self._tables = tables(model.terms)
         self.first_stage = self._known_finite = False
+        self.one_sided: OneSided | None = None
 
-    def stages(self) -> Iterable[Stage]:
+    def stages(self) -> list[Stage]:
         for tracker in self.trackers:
-            tracker.entries = row_entries(tracker.term)
+            tracker.sparse_entries = sparse_entries(tracker.term)
             glimpse_squares(tracker)
         whole = all(map(wants_whole_hessian, self.trackers))
         if whole and self.monitor.rows_left >= self.stage.size:
             return [self.stage]
-        return stages(self.model.terms, self.rng, self.monitor, self.workers)
+        return list(stages(self.model.terms, self.rng, self.monitor, self.workers))
+
+    def pin_one_sided(self, stages: list[Stage], x: Array) -> Array:
+        """A glimpse or the largest sample clears most unknowns, so all rows are seldom asked."""
+
+        def level(stage: Stage, rows: Rows) -> Rows:
+            self.monitor.visit_regardless(stage.samples[rows].count)
+            return stage.samples[rows]
+
+        if self.monitor.can_spare_a_pass(stages[-1].size):
+            self.one_sided = one_sided(self.model, [partial(level, s) for s in stages[-2:]], self.workers)
+        return np.clip(x, self.small.lower, self.small.upper)
+
+    @property
+    def small(self) -> Program:
+        return self.one_sided.pinned(self.model.small) if self.one_sided else self.model.small
 
     def begin(self, stage: Stage, x: Array, first: bool) -> None:
         for k, tracker in enumerate(self.trackers):
@@ -103,7 +126,10 @@ class Estimator:
         ]
         known = {} if before is None else _unmoved(requests, before) | self._quadratics(requests, before)
         folded = self.fold({k: request for k, request in enumerate(requests) if k not in known})
-        centre = Centre(self.model.small, x, requests, [(known | folded)[k] for k in range(len(requests))])
+        if self.one_sided:
+            for k, summary in folded.items():
+                self.one_sided.check(requests[k].term, summary)
+        centre = Centre(self.small, x, requests, [(known | folded)[k] for k in range(len(requests))])
         if not centre.finite and before is None:
             self.require_finite()
         return centre
@@ -193,7 +219,7 @@ class Estimator:
                     summary.magnitude,
                     hessian,
                     live,
-                    may_be_flat=not tracker.well_conditioned,
+                    may_be_flat=tracker.may_be_flat,
                 )
             )
         return found

@@ -10,8 +10,8 @@ from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.live import TIE, Candidates
 from cvx_sa.algorithms.stored.stages import spaced
 from cvx_sa.algorithms.stored.tracker import Tracker
-from cvx_sa.arrays import Array, Matrix
-from cvx_sa.chunk import SPARSE_SHARE, Chunk
+from cvx_sa.arrays import Array, Matrix, is_mostly_zeros
+from cvx_sa.chunk import Chunk
 from cvx_sa.lazy import Lazy
 from cvx_sa.losses.base import KinkedLoss
 from cvx_sa.losses.piecewise_linear import Hinge, Nonpositive
@@ -63,7 +63,7 @@ def _compact_jacobian(term: Term, live: Rows) -> Matrix | None:
         return None
     if sp.issparse(few := _jacobian(term, live, spaced(live, 30))):  # as it is for an indexed variable
         return None
-    if np.count_nonzero(few) < SPARSE_SHARE * few.size:
+    if is_mostly_zeros(np.count_nonzero(few), few.size):
         pieces = live.reduce(
             lambda batch, _: [sp.csr_array(_jacobians(Chunk(term, batch))[0])], Workers(), Cache(share=8)
         )

@@ -4,7 +4,7 @@ from typing import cast
 
 import numpy as np
 
-from cvx_sa.algorithms.leverage import is_well_conditioned, leverage_sketch
+from cvx_sa.algorithms.leverage import Condition, condition, leverage_sketch
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.stages import PILOT_ROWS, few_rows
 from cvx_sa.algorithms.stored.survey import has_rare_rows
@@ -55,7 +55,8 @@ def request_for(
         curvature_rows = 0.0
     wants_strain = chordal or (tracker.asymptotic and final)
     sampling = 0 < curvature_rows < count or 0 < live_rows < count
-    sketched = not tracker.even and (sampling or (not final and (curvature_rows or tracker.quadratic)))
+    may_prove_even = not final and (tracker.quadratic or (curvature_rows and not tracker.is_uneven))
+    sketched = not tracker.even and (sampling or may_prove_even)
     return Request(
         term,
         theta,
@@ -89,23 +90,23 @@ def glimpse_squares(tracker: Tracker) -> None:
     tracker.has_rare_rows = has_rare_rows(few, 2 * PILOT_ROWS)
     if wants_whole_hessian(tracker) and 4 * tracker.width <= few.count:
         gram = few.gram(np.ones(few.count))
-        if (seen := gram.diagonal() > 0).any() and not is_well_conditioned(gram[np.ix_(seen, seen)]):
-            tracker.well_conditioned = False
+        if (seen := gram.diagonal() > 0).any() and condition(gram[np.ix_(seen, seen)]) < Condition.GOOD:
+            tracker.condition = Condition.MAYBE_FLAT
 
 
-def row_entries(term: Term) -> float:
-    """How many a row of its Jacobian holds."""
+def sparse_entries(term: Term) -> float | None:
+    """How many a row of its Jacobian holds. None unless that is sparse."""
     rows = cast(Rows, term.rows)
-    if not rows.has_sparse:
-        return len(term.shift)
-    return (few := Chunk(term, rows.slice(0, PILOT_ROWS))).entries / few.count
+    if rows.has_sparse and (few := Chunk(term, rows.slice(0, PILOT_ROWS))).is_sparse:
+        return few.entries / few.count
+    return None
 
 
 def _is_light(tracker: Tracker) -> bool:
     """Whether the Hessian of all rows costs less than drawing rows for it by their leverage."""
-    scores = tracker.term.scores
-    if tracker.is_sparse and scores * tracker.all_rows <= LIGHT_ROWS_PER_UNKNOWN * tracker.width:
-        return tracker.entries <= scores * LIGHT_ENTRIES
+    scores, entries = tracker.term.scores, tracker.sparse_entries
+    if entries is not None and scores * tracker.all_rows <= LIGHT_ROWS_PER_UNKNOWN * tracker.width:
+        return entries <= scores * LIGHT_ENTRIES
     return scores == 1 and tracker.width <= LIGHT_ENTRIES
 
 
@@ -141,9 +142,7 @@ def _single_will_do(tracker: Tracker, count: int, whole: bool) -> bool:
     if tracker.is_sparse or whole and (_wants_exact_hessian(tracker) or is_suspect or not costly):
         return False
     # Several scores often share a direction that changes nothing, and then the metric is singular.
-    return (
-        costly and tracker.term.scores == 1 if tracker.well_conditioned is None else tracker.well_conditioned
-    )
+    return costly and tracker.term.scores == 1 if tracker.condition is None else tracker.well_conditioned
 
 
 def _curvature_rows(tracker: Tracker, count: int, final: bool) -> float:

@@ -113,12 +113,18 @@ class Search:
 
     def _through_samples(self) -> Centre:
         """The first centre on all rows."""
-        estimator, start, settled = self.estimator, self.x, None
-        for stage in (each for plain in estimator.stages() for each in run_up(estimator, plain, self.x)):
+        estimator, stages, settled = self.estimator, self.estimator.stages(), None
+        guess = self.x
+        start = self.x = estimator.pin_one_sided(stages, guess)
+        for stage in (each for plain in stages for each in run_up(estimator, plain, self.x)):
             if stage.final and settled is not None and is_worth_sweeping(estimator):
                 self.x = sweep(estimator, self.x, self.tol or 1e-12)
             estimator.begin(stage, self.x, first=settled is None)
             centre = estimator.restart(start) if settled is None else self._enter(start, settled)
+            if settled is None and estimator.one_sided and not estimator.one_sided.is_pinned:
+                centre = estimator.restart(
+                    start := guess
+                )  # no other rows are left to give the objective a size
             if not stage.final:
                 settled = self._approach(centre)
                 self.guide = Guide(stage) if self.model.parametric else None

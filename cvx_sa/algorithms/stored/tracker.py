@@ -6,13 +6,12 @@ from typing import cast
 
 import numpy as np
 
-from cvx_sa.algorithms.leverage import is_well_conditioned
+from cvx_sa.algorithms.leverage import Condition, condition
 from cvx_sa.algorithms.stored.density import Density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary
 from cvx_sa.algorithms.stored.stages import Stage
 from cvx_sa.arrays import Array
-from cvx_sa.chunk import SPARSE_SHARE
 from cvx_sa.losses.base import KinkedLoss, Loss, SmoothLoss
 from cvx_sa.losses.exponential import Exponential
 from cvx_sa.losses.extension import extended, needs_extension, reaching
@@ -46,10 +45,10 @@ class Tracker:
     exact_metric: bool = False  # whether every row of the stage went into it
     metric_rows: float = 0  # how many rows went into it
     curved_rows: int = 0
-    well_conditioned: bool | None = None  # whether single precision holds the metric, once that is known
+    condition: Condition | None = None  # of the metric, once that is known
     even: bool = False  # whether a sample found all rows alike, so that no sketch is needed
     has_rare_rows: bool = False  # whether a glimpse found some; only least squares takes one
-    entries: float = np.inf  # in a row of its Jacobian
+    sparse_entries: float | None = None  # in a row of its Jacobian, if that is sparse
     unevenness: float = 0.0  # the most that a sketch has found in this stage, since one alone can miss it
     gram: Array | None = None  # the metric of the damping
     sample_gram: Array | None = None  # what the metric will be once a rounded hinge is sharp
@@ -107,8 +106,21 @@ class Tracker:
         return len(self.term.shift)
 
     @property
+    def well_conditioned(self) -> bool:
+        return self.condition == Condition.GOOD
+
+    @property
+    def may_be_flat(self) -> bool:
+        return self.condition in (None, Condition.MAYBE_FLAT)
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether a sketch has shown that already."""
+        return self.unevenness >= EVEN
+
+    @property
     def is_sparse(self) -> bool:
-        return self.entries < SPARSE_SHARE * self.width
+        return self.sparse_entries is not None
 
     @property
     def live_rows(self) -> int:
@@ -127,8 +139,8 @@ class Tracker:
         """For a warm start on the same rows. The term is `factor` times the old one, unless that is 0."""
         used = self.term if term is self.original else replace(term, loss=self.term.loss)
         if not factor:
-            fresh = Tracker(term, used, True, self.metric, well_conditioned=False)
-            return replace(fresh, column_sizes=self.column_sizes, entries=self.entries)
+            fresh = Tracker(term, used, True, self.metric, condition=Condition.MAYBE_FLAT)
+            return replace(fresh, column_sizes=self.column_sizes, sparse_entries=self.sparse_entries)
         metric, density = self.metric, self.density
         if self.smooth and metric is not None:
             metric = factor * metric
@@ -216,12 +228,12 @@ class Tracker:
             # Single precision is exact enough for a sample, once a sketch has told if its rows are alike.
             is_precise = not request.single or (count < self.all_rows and request.sketch is not None)
             self.exact_metric = request.curvature_rows == np.inf and is_precise
-            self.well_conditioned = is_well_conditioned(self.metric)
+            self.condition = condition(self.metric)
         self.unevenness = max(self.unevenness, summary.unevenness)
         self.even = (
-            bool(self.well_conditioned)
+            self.well_conditioned
             and not (self.smooth and self.kinked)
-            and (self.even if request.sketch is None else self.unevenness < EVEN)
+            and (self.even if request.sketch is None else not self.is_uneven)
         )
 
     def drops_coarse_metric(self, request: Request) -> bool:

@@ -58,6 +58,9 @@ class Verdicts:
         return None
 
     def _optimum(self, centre: Centre, proposal: Proposal) -> Result:
+        tails = self.judge.estimator.one_sided
+        if tails and tails.is_endless(centre, proposal.prices, self.judge.tolerance(centre)):
+            return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
         if centre.small.cones.soc and rounds_off_constants(centre.small, centre.x):
             return self.result(Status.INACCURATE, centre, proposal, ROUNDED)
         return self.result(Status.OPTIMAL, centre, proposal)
