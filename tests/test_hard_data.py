@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.random_models import HARD, RandomModel, Recipe, draw_recipe, judge
-from benchmarks.realistic_models import judge_realistic
+from benchmarks.realistic_models import judge_realistic, realistic_model
 from cvx_sa import SA_IPM
 
 KINDS = {
@@ -208,3 +208,10 @@ def test_a_column_of_rounding_noise_excuses_no_other(loss, penalty, size):
 
     expected = problem(np.c_[X, np.zeros(400)]).solve(solver=cp.CLARABEL)
     assert problem(np.c_[X, np.full(400, size)]).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_worst_case_that_can_be_hedged_away_is_zero():
+    """An index fund against its members is riskless, so all rows tie."""
+    problem, unit, _ = realistic_model(1710157)
+    assert abs(problem.solve(solver=SA_IPM)) < 1e-12 * unit

@@ -89,7 +89,9 @@ class Verdicts:
     def short_of_tolerance(self, centre: Centre, proposal: Proposal) -> Result:
         """When the steps can do no more. Until then, an x that seems to escape may yet meet a faint limit."""
         judge = self.judge
-        if judge.is_nearly_solved(centre):
+        # On a very degenerate face the core may never vouch for a step, although each promises nothing.
+        is_spent = proposal.conclusive and proposal.decrease <= judge.tolerance(centre)
+        if judge.is_nearly_solved(centre) or (is_spent and judge.residual(centre) <= judge.tol):
             return self.result(Status.INACCURATE if judge.tol else Status.LIMIT, centre, proposal, ROUNDED)
         if centre.violation <= 1e-5 and (ray := escape(judge.estimator, centre)) is not None:
             return self.unless_feasible() or outcome.unbounded(judge.estimator, ray, proposal.step.duals)
