@@ -54,6 +54,10 @@ class Rows:
     def has_sparse(self) -> bool:
         return any(map(sp.issparse, self.arrays.values()))
 
+    @property
+    def entries(self) -> int:
+        return sum(map(_entries, self.arrays.values()))
+
     def take(self, indices: Array) -> Batch:
         """The rows at these sorted indices, in memory."""
         return {key: own.take(indices) for key, own in self._readers.items()}

@@ -20,6 +20,7 @@ from cvx_sa.rows.threads import Workers
 PILOT_ROWS = 1000
 PILOT_ROWS_PER_UNKNOWN = 16
 GROWTH = 16
+SMALL_WORK, LOSS_ENTRIES = 300_000, 10  # entries; a row's loss costs as much as so many
 SAMPLE_ENTRIES = (4_000_000, 2**24)  # past the first, a sample grows more slowly; past the second, not at all
 
 
@@ -65,7 +66,7 @@ def stages(
     for rows, positions in tables(terms).items():
         own = [terms[position] for position in positions]
         pilot, size = _sizes(own, rows, monitor)
-        if rows.count <= 3 * pilot:
+        if rows.count <= 3 * pilot or _is_small(own, rows, monitor):
             samples[rows] = rows
         elif _needs_survey(own, rows, size, monitor):
             samples[rows] = survey(own, rows, _sample(rows, pilot, rng, monitor), size, rng, workers)
@@ -101,6 +102,13 @@ def _sizes(terms: Sequence[Term], rows: Rows, monitor: Monitor) -> tuple[int, in
     entries *= 2 if all(isinstance(term.loss, Square) for term in terms) else 1  # they read it only once
     most = min(entries / width, rows.sample_limit(width), budget)
     return int(pilot), int(max(pilot, min(rows.count / GROWTH, most)))
+
+
+def _is_small(terms: Sequence[Term], rows: Rows, monitor: Monitor) -> bool:
+    """Whether a Newton step on all rows costs about what one on a sample does, and saves some."""
+    work = (rows.entries + LOSS_ENTRIES * rows.count) * sum(term.scores for term in terms)
+    is_smooth = all(isinstance(term.loss, SmoothLoss) for term in terms)
+    return is_smooth and work <= SMALL_WORK and monitor.rows_left >= GROWTH * rows.count
 
 
 def _needs_survey(terms: Sequence[Term], rows: Rows, size: int, monitor: Monitor) -> bool:
