@@ -11,7 +11,7 @@ from programs import program
 from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
 from cvx_sa.algorithms.stored import edges
-from cvx_sa.ipm.doubts import loses_constraints
+from cvx_sa.ipm.misses import loses_constraints
 from cvx_sa.ipm.program import Cones, Status
 from cvx_sa.ipm.solver import solve
 

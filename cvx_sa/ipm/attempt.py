@@ -7,8 +7,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
-from cvx_sa.ipm.doubts import loses_constraints, lost_costs
+from cvx_sa.ipm.doubts import lost_costs
 from cvx_sa.ipm.equilibration import FAINT
+from cvx_sa.ipm.misses import Misses
 from cvx_sa.ipm.path import Path
 from cvx_sa.ipm.point import norm
 from cvx_sa.ipm.presolve import balance
@@ -18,6 +19,8 @@ from cvx_sa.ipm.scaling import rescale
 FAR = 1e4  # an x this many times the guess at its size shows that the guess was bad
 NEGLIGIBLE = 1e-8  # a smaller entry of a certificate takes no part in it
 CANCELLED = 1e-4  # of the terms; dropping the negligible entries leaves up to this much
+VISIBLE = 1e-4  # of the unit of the objective
+MENDING_STEPS, DUSTING_STEPS = 16, 2
 CERTIFICATES = Status.INFEASIBLE, Status.UNBOUNDED
 
 
@@ -40,6 +43,17 @@ class Attempt:
 
     def but(self, status: Status) -> "Attempt":
         return Attempt(self.path, replace(self.found, status=status))
+
+    def mended(self) -> "Attempt":
+        """Until an optimum has lost nothing, if steps in the same units can bring that about."""
+        attempt = self
+        for step in range(MENDING_STEPS if self.status is Status.OPTIMAL else 0):
+            # What passes for dust may be a part that matters only to itself.
+            is_dusty = step < DUSTING_STEPS and self.program.origin is None and attempt._misses.rows.any()
+            if not ((is_dusty or attempt.is_lacking) and (found := self.path.mend())):
+                break
+            attempt = Attempt(self.path, found)
+        return attempt
 
     @property
     def is_proven(self) -> bool:
@@ -78,18 +92,38 @@ class Attempt:
         if not (lost := self.lost_costs).any():
             return None
         units = self._sizes(form.columns)
-        units[lost] *= max(form.cost / norm(((program.q + program.P @ self.found.x) * units)[lost]), 1)
+        slopes = np.abs(program.q + program.P @ self.found.x) * units
+        costs = np.where(slopes > 0, slopes, np.abs(self.found.duals.z) @ abs(program.G) * units)
+        lost = lost & (costs < VISIBLE * form.cost)  # the loss spreads to unknowns that show already
+        units[lost] *= form.cost / (norm(slopes[lost]) or norm(costs[lost]) or form.cost)
         return units
 
     def next_units(self, least: Array) -> Array:
         return self._sizes(least) if self.focus is None else self.focus
 
-    @cached_property
+    @property
     def loses_rows(self) -> bool:
         """A program without constants has nothing to lose, since x = 0 is feasible."""
-        return bool(self.path.form.b.any()) and (
-            loses_constraints(self.program, self.found.x, self._accuracy) or self._rests_on_floor
+        return bool(self.path.form.b.any()) and (self._misses_rows or self._rests_on_floor)
+
+    @property
+    def loses_bound(self) -> bool:
+        return bool(self.lost_costs.any()) or self._rests_on_floor
+
+    @property
+    def is_lacking(self) -> bool:
+        """Whether it has a point, at which some row or cost does not balance against its own terms."""
+        return self.status in (Status.OPTIMAL, Status.INACCURATE) and (
+            self._misses_rows or bool(self.lost_costs.any())
         )
+
+    @cached_property
+    def _misses(self) -> Misses:
+        return Misses(self.program, self.found.x, self._accuracy)
+
+    @cached_property
+    def _misses_rows(self) -> bool:
+        return self._misses.are_more_than_dust()
 
     @cached_property
     def lost_costs(self) -> Array:
@@ -105,7 +139,19 @@ class Attempt:
         path, (point, _, quality) = self.path, self.path.best
         if path.judge.gap is not None or not quality.gap > path.tol * abs(self.found.objective) > 0:
             return False
-        data = np.abs(np.r_[path.form.b / max(point.x_size, 1), path.form.q])
+        if (
+            path.tol * 1e-5 * quality.terms
+            < quality.gap
+            < min(1e-2 * abs(self.found.objective), quality.allowed_gap)
+        ):
+            return True
+        data = np.abs(
+            np.r_[
+                path.form.b / max(point.x_size, 1),
+                path.form.q,
+                [] if path.form.P is None else path.form.P.diagonal(),
+            ]
+        )
         return bool(((data > 0) & (data < FAINT)).any())
 
     def _sizes(self, least: Array) -> Array:

@@ -54,6 +54,8 @@ def balance_squares(program: Program, slack: Array) -> Rewrite | None:
     second, G = first + 1, sp.csr_array(program.G) if sp.issparse(program.G) else program.G
     bases = np.column_stack([slack[first] + slack[second], slack[first] - slack[second]]) / 2
     varies = np.column_stack([squares(G[first] + sign * G[second], 1) > 0 for sign in (1, -1)])
+    constants = np.column_stack([h[first] + h[second], h[first] - h[second]]) / 2
+    bases = np.where(varies, bases, constants)  # which the slack loses beside a huge base
     spans = np.column_stack([first + 2, first + sizes]).ravel()
     norms = np.sqrt(np.add.reduceat(np.append(slack, 0) ** 2, spans)[::2]) / 2
     units = _units(bases, norms, np.full(bases.shape, 0.5), varies)
@@ -70,6 +72,12 @@ def balance_squares(program: Program, slack: Array) -> Rewrite | None:
     back = mix @ sp.diags_array(factors)
     result = replace(program, G=back @ (mix @ G), h=back @ (mix @ h))
     return result, lambda duals: replace(duals, z=mix @ (back.T @ duals.z))
+
+
+def balanced_at(program: Program, x: Array) -> Rewrite:
+    """With its squares balanced at x. No other cone adds a small entry to a large one."""
+    rewrite = balance_squares(program, program.h - program.G @ x) if program.cones.soc else None
+    return rewrite or (program, lambda duals: duals)
 
 
 def balance_matrices(program: Program, slack: Array) -> Rewrite | None:
@@ -95,6 +103,7 @@ def _scaled(program: Program, factors: Array) -> Rewrite | None:
     return result, lambda duals: replace(duals, z=duals.z * factors)
 
 
+@np.errstate(all="ignore")
 def _units(bases: Array, means: Array, exponents: Array, varies: Array) -> Array:
     """The sizes of each cone's two bases, or ones if they are alike. A base grows until the cone holds."""
     units = np.abs(bases)

@@ -97,3 +97,19 @@ def advance(kkt: KKT, p: Point) -> tuple[Point, float]:
         p.kappa + step * d.kappa,
     )
     return Point(p.form, *moved), 1 - step * (1 - d.sigma)
+
+
+def towards_feasibility(kkt: KKT, p: Point) -> Point:
+    """A step that holds τ and μ, and removes as much of the residuals as the cones allow.
+
+    The embedding shrinks them only along with μ, so a part that is as small as μ never meets its equations.
+    """
+    cones = p.form.cones
+    cones.update(p.s, p.z)
+    kkt.factor(p)
+    target = cones.target(p.mu, 0 * p.s, 0 * p.z)
+    dx, dz, Hdz = kkt.solve(-p.rx, target - p.rz)
+    ds = -target - Hdz
+    reach = cones.max_step(ds, dz)
+    step = step_length(p, Direction(dx, ds, dz, 0.0, 0.0, 1.0, reach if reach == 1 else 0.9 * reach))
+    return Point(p.form, p.x + step * dx, p.s + step * ds, p.z + step * dz, p.tau, p.kappa)

@@ -7,17 +7,19 @@ whether it is an optimum, a certificate or a stall.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from cvx_sa.ipm.attempt import CERTIFICATES, FAR, Attempt
 from cvx_sa.ipm.auxiliary import constraints_only
-from cvx_sa.ipm.doubts import loses_constraints
+from cvx_sa.ipm.misses import loses_constraints
 from cvx_sa.ipm.point import norm
 from cvx_sa.ipm.presolve import balance, presolve
 from cvx_sa.ipm.program import Duals, Status
 
 FARTHEST = 1e100  # its square must not overflow
+NEAR = 30  # an optimum that has lost a part is given up once no unit changes by more
 ROUNDS = 12  # each gains about ten digits
 
 Solver = Callable[..., Attempt]  # takes a program, and its `units`
@@ -54,11 +56,13 @@ def _is_left_to_the_search(first: Attempt) -> bool:
     program, path = first.program, first.path
     is_projection = first.status is Status.INFEASIBLE and path.judge.gap is None and not program.hinges
     is_within_reach = first.ran_away and path.point.x_size < FAR**3
-    return not (program.origin is None or first.status is Status.OPTIMAL or is_projection or is_within_reach)
+    is_lacking = first.status is Status.OPTIMAL or not program.is_polyhedral and first.is_lacking
+    return not (program.origin is None or is_lacking or is_projection or is_within_reach)
 
 
 def _doubt_optimum(first: Attempt, solve: Solver) -> Attempt:
     """It has lost a small part of its program."""
+    attempts = [first]
     for retry in _retries(first, solve):
         if retry.status is Status.INFEASIBLE:
             is_noise = not loses_constraints(first.program, first.found.x, first.path.tol, forgiving=True)
@@ -67,9 +71,9 @@ def _doubt_optimum(first: Attempt, solve: Solver) -> Attempt:
             return first
         if _is_final(retry):
             return retry.restored()
-        if retry.status is Status.OPTIMAL and _completes(first, retry):
-            return Attempt(retry.path, replace(first.found, x=retry.found.x, objective=retry.found.objective))
-    return first.but(Status.INACCURATE)
+        if whole := _completed(attempts, retry):
+            return whole
+    return _best_effort(attempts).but(Status.INACCURATE)
 
 
 def _doubt_certificate(first: Attempt, solve: Solver) -> Attempt:
@@ -88,10 +92,12 @@ def _get_past_stall(first: Attempt, solve: Solver) -> Attempt:
     """With a fair answer in hand, an x that keeps growing is only drifting along a face of optima."""
     is_fair = first.status is Status.INACCURATE
     is_step = is_fair and first.program.origin is not None  # which the search will put to the test
+    attempts = [first]
     for retry in _retries(first, solve, 2 if is_fair and first.focus is None else ROUNDS):
-        if _is_final(retry) and (is_step or not _may_be_mirage(first, retry, solve)):
-            return retry.restored()
-    return first
+        whole = retry.restored() if _is_final(retry) else _completed(attempts, retry)
+        if whole and (is_step or not _may_be_mirage(first, whole, solve)):
+            return whole
+    return _best_effort(attempts).but(Status.INACCURATE) if is_fair else first
 
 
 def _retries(first: Attempt, solve: Solver, rounds: int = ROUNDS) -> Iterator[Retry]:
@@ -106,7 +112,8 @@ def _retries(first: Attempt, solve: Solver, rounds: int = ROUNDS) -> Iterator[Re
             return
         had_failed, last = last.status is Status.FAILED, solve(program, units=units)
         before, units = units, last.next_units(np.minimum(given, units))
-        is_settled = norm(np.log(units / before)) < np.log(FAR)
+        is_lacking = last.status is Status.OPTIMAL and last.is_lacking
+        is_settled = norm(np.log(units / before)) < np.log(NEAR if is_lacking else FAR)
         yield Retry(last.path, last.found, tuple(inverses), is_settled)
         has_recovered = (
             had_failed and last.status is not Status.FAILED
@@ -128,13 +135,24 @@ def _bears_out(first: Attempt, retry: Retry) -> bool:
     return is_no_better and not first.loses_rows
 
 
-def _completes(first: Attempt, retry: Retry) -> bool:
-    """Whether the retry's x, which has lost no rows, meets the first's bound, which has lost no costs."""
-    gap = abs(retry.found.objective - first.found.dual_objective)
-    return gap <= first.path.best[2].allowed_gap and not (retry.loses_rows or first.lost_costs.any())
+def _completed(attempts: list[Attempt], retry: Retry) -> Attempt | None:
+    """Adds the retry. An x that has lost no rows is an optimum if it meets a bound that has lost no costs."""
+    if retry.status is not Status.OPTIMAL:
+        return None
+    attempts.append(retry.restored())
+    optima = [each for each in attempts if each.status is Status.OPTIMAL]
+    for point, bound in product(optima, optima):
+        gap = abs(point.found.objective - bound.found.dual_objective)
+        if gap <= bound.path.best[2].allowed_gap and not (point.loses_rows or bound.loses_bound):
+            return Attempt(point.path, replace(bound.found, x=point.found.x, objective=point.found.objective))
+    return None
 
 
-def _may_be_mirage(first: Attempt, far: Retry, solve: Solver) -> bool:
+def _best_effort(attempts: list[Attempt]) -> Attempt:
+    return min(attempts, key=lambda each: (each.loses_rows, each.loses_rows or each.found.objective))
+
+
+def _may_be_mirage(first: Attempt, far: Attempt, solve: Solver) -> bool:
     """An optimum's gap has a floor that grows with the units, and so does the room in each constraint."""
     path = far.path
     return far.status is Status.OPTIMAL and (
@@ -144,7 +162,7 @@ def _may_be_mirage(first: Attempt, far: Retry, solve: Solver) -> bool:
     )
 
 
-def _loses_constants(far: Retry) -> bool:
+def _loses_constants(far: Attempt) -> bool:
     """Whether x is so large that a linear row holds to the tolerance without regard to its own constant."""
     program = far.program
     linear = slice(program.cones.zero + program.cones.nonneg)
@@ -153,7 +171,7 @@ def _loses_constants(far: Retry) -> bool:
     return bool(((excess > 1e-6 * constants) & (constants > 0)).any())
 
 
-def _has_interior(far: Retry, solve: Solver) -> bool:
+def _has_interior(far: Attempt, solve: Solver) -> bool:
     """Cones that never meet can come within any tolerance of each other, far enough out."""
     check = solve(presolve(constraints_only(far.program), trust_h=False)[0], units=far.path.form.columns)
     form, x = check.path.form, check.path.point.x / check.path.point.tau

@@ -9,7 +9,7 @@ import numpy as np
 
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.cleaning import binding, guess_places, snap
-from cvx_sa.ipm.embedding import advance, start
+from cvx_sa.ipm.embedding import advance, start, towards_feasibility
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT
 from cvx_sa.ipm.point import Point, norm
@@ -132,6 +132,19 @@ class Path:
             if done or not self._step():
                 return self._answer(Status.OPTIMAL, x)
             steps -= 1
+
+    def mend(self) -> Solution | None:
+        """The optimum, with smaller residuals at the same gap. None if that fails."""
+        point, earlier, _ = self.best
+        try:
+            new = towards_feasibility(self.kkt, point)
+        except np.linalg.LinAlgError:
+            return None
+        if not (quality := self.judge.quality(new)).error <= 1:
+            return None
+        self.point, self.best = new, (new, earlier, quality)
+        self.iterations += 1
+        return self._finish(0)
 
     def _answer(self, status: Status, x: Array | None) -> Solution:
         form, program, (point, earlier, quality) = self.form, self.form.program, self.best

@@ -9,12 +9,13 @@ from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.active_set import places_of, solve_on_face
 from cvx_sa.ipm.attempt import Attempt
 from cvx_sa.ipm.auxiliary import constraints_only, rays_only
-from cvx_sa.ipm.doubts import loses_constraints, unless_doubtful
+from cvx_sa.ipm.doubts import unless_doubtful
 from cvx_sa.ipm.far import follow_far
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import require_memory
 from cvx_sa.ipm.kkt.dense import DenseKKT
 from cvx_sa.ipm.kkt.sparse import SparseKKT
+from cvx_sa.ipm.misses import loses_constraints
 from cvx_sa.ipm.path import Path, Watch
 from cvx_sa.ipm.pivoting import solve_by_pivots
 from cvx_sa.ipm.presolve import presolve
@@ -122,14 +123,13 @@ def _follow(
     def attempt(program: Program, trust_b: bool = trust_h, units: Array | None = None) -> Attempt:
         form = Form(program, sparse, trust_b, units)
         path = Path(form, SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
-        return Attempt(path, path.follow(watch))
+        return Attempt(path, path.follow(watch)).mended()
 
     first = attempt(program)
     if (first.ran_away or first.status is Status.FAILED) and first.path.form.P is not None and trust_h:
         # Tiny right-hand sides may have hidden the curvature, and it may be what sets the size of x.
         second = attempt(program, trust_b=False)
-        if second.status is Status.OPTIMAL:
-            return second
+        first = second if second.status is Status.OPTIMAL else first
     return follow_far(first, attempt)
 
 

@@ -18,6 +18,7 @@ class Quality:
     dual_objective: float
     gap: float
     allowed_gap: float
+    terms: float  # the sizes of the objective's parts
     residual: float
     error: float  # the worse of the gap and the residual, as a multiple of what is allowed
     rank: tuple[float, float]  # lower is better, also when the allowed gap is out of reach
@@ -59,7 +60,7 @@ class Judge:
             residual = max(norm(point.rz / point.row_scales), norm(point.rx / point.column_scales))
         error = max(gap / max(allowed, 1e-300), residual / self.tol)
         rank = max(max(gap / max(allowed, relative), residual / self.tol), 1), gap
-        values = primal * form.cost, dual * form.cost, gap * form.cost, allowed * form.cost
+        values = primal * form.cost, dual * form.cost, gap * form.cost, allowed * form.cost, terms * form.cost
         return Quality(*values, residual, error, rank, residual <= self.tol and gap < 1e-15 * terms)
 
     def infeasibility(self, point: Point) -> float:

@@ -1,0 +1,110 @@
+"""The constraints that a point misses, each by its own terms and without any floor.
+
+A constraint whose terms all vanish at the optimum has no scale, and an interior point may miss it by all of
+its terms. Those are dust if they can be set to zero without a trace in any row that has more than dust.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse as sp
+
+from cvx_sa.arrays import Array, Matrix
+from cvx_sa.ipm.balancing import balanced_at
+from cvx_sa.ipm.program import ROUNDING, Program
+
+FINEST = 1e-9  # a finer tolerance is left to the measures that have floors
+INHERITED = 1e-12  # of its terms; the error that a step's shift may have left in a constant
+CURVED_SHARE = 0.25  # of the tolerance, since the tangent of a limit on a square has four times its terms
+DUST = 1e-6  # of the largest unknown
+
+
+class Misses:
+    def __init__(self, program: Program, x: Array, tol: float, forgiving: bool = False) -> None:
+        """`forgiving` allows each unknown an error within `tol` of the largest row that it is in.
+
+        That is for data that are infeasible by their own noise, such as w >= 0 and w = −1e-12.
+        """
+        self.program, self.tol, self.rows = program, max(tol, FINEST), np.zeros(len(program.h), bool)
+        if not len(program.h):
+            return
+        self.origin = origin = np.zeros(len(x)) if program.origin is None else program.origin
+        self.point, self.h, errors = origin + x, program.h + program.G @ origin, program.G @ x - program.h
+        errors[: program.cones.zero] = np.abs(errors[: program.cones.zero])
+        if program.is_polyhedral and (errors <= self.tol * np.abs(self.h)).all():  # the usual case
+            return
+        self.sizes, self.noise = abs(program.G), INHERITED * np.abs(origin)
+        if forgiving:
+            entries, reach = sp.coo_array(self.sizes), np.zeros(program.size)
+            np.maximum.at(reach, entries.col, (self.sizes @ np.abs(self.point))[entries.row] / entries.data)
+            self.noise += max(tol, 1e-8) * reach
+        self.measured = balanced_at(program, x)[0] if program.origin is None else replace(program, h=self.h)
+        self.rows = self._missed(self.point, np.full(len(self.h), self.tol))
+
+    def are_more_than_dust(self) -> bool:
+        if not self.rows.any():
+            return False
+        point, sizes, share = self.point, self.sizes, dust_share(self.tol)
+        bounds = np.array([self.program.lower, self.program.upper]) + self.origin
+        rest, least_bound = np.clip(0, *bounds), np.where(bounds == 0, np.inf, np.abs(bounds)).min(axis=0)
+        most = np.minimum(DUST * np.abs(point).max(initial=1), share * least_bound)
+        terms, noise = np.abs(self.h) + sizes @ np.abs(point), sizes @ self.noise
+
+        def failing(swept: Array) -> Array:
+            has_trace = sizes @ np.abs(swept - point) > share * terms + noise
+            has_trace &= np.abs(self.h) + sizes @ np.abs(swept) > noise
+            is_missed = self._missed(swept, np.where(self.rows, self.tol, share))
+            return has_trace | is_missed | self.rows & self._has_room(swept, share)
+
+        return bool(
+            beyond_dust(failing, sizes, point, np.where(np.abs(point - rest) <= most, rest, point)).any()
+        )
+
+    def _missed(self, x: Array, tol: Array) -> Array:
+        """For each row, whether its constraint is missed by more than `tol`, beyond what noise explains."""
+        program, cones = self.measured, self.program.cones
+        linear, sizes = cones.zero + cones.nonneg, abs(program.G)
+        slack, terms = program.h - program.G @ x, np.abs(program.h) + sizes @ np.abs(x)
+        errors, noise = -slack[:linear], sizes @ self.noise
+        errors[: cones.zero] = np.abs(errors[: cones.zero])
+        errors[[hinges.row for hinges in program.hinges if hinges.row is not None]] = 0
+        fails = errors > (tol * terms + noise)[:linear]
+        if program.is_polyhedral:
+            return fails
+        excess, starts = cones.excess(slack)[linear:], cones.starts()[linear:]
+        outside = excess > np.maximum.reduceat(tol * terms + noise, starts)
+        if excess.any():
+            z = cones.normals(slack)
+            own = np.abs(z @ program.h) + abs(z @ program.G) @ np.abs(x)
+            # A step's cones are balanced, and the tangents of some have no terms but the step itself.
+            rounding = ROUNDING if program.origin is None else tol
+            outside |= -(z @ slack) > CURVED_SHARE * tol[starts] * own + abs(z) @ (rounding * terms + noise)
+        return np.append(fails, outside).repeat(cones.sizes())
+
+    def _has_room(self, swept: Array, share: float) -> Array:
+        """For each row, whether its constraint is now slack, and so has a side that is more than dust."""
+        program, cones = self.measured, self.program.cones
+        slack, terms = program.h - program.G @ swept, np.abs(program.h) + abs(program.G) @ np.abs(self.point)
+        room = np.append(slack[: cones.zero + cones.nonneg], cones.normals(slack) @ slack)
+        return (room > share * np.maximum.reduceat(terms, cones.starts())).repeat(cones.sizes())
+
+
+def loses_constraints(program: Program, x: Array, tol: float, forgiving: bool = False) -> bool:
+    return Misses(program, x, tol, forgiving).are_more_than_dust()
+
+
+def dust_share(tol: float) -> float:
+    """How much of an equation's terms may go with the dust."""
+    return 1e3 * max(tol, 1e-8)
+
+
+def beyond_dust(failing: Callable[[Array], Array], sizes: Matrix, v: Array, rest: Array | float) -> Array:
+    """The equations that fail as the entries of v in failing ones are put to rest, unless all end well."""
+    failed = fails = failing(v)
+    while fails.any():
+        before, v = v, np.where(fails @ sizes > 0, rest, v)
+        if np.array_equal(before, v):
+            return failed
+        failed = failed | (fails := failing(v))
+    return fails
