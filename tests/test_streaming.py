@@ -132,8 +132,8 @@ def test_excess_risk_is_that_of_the_exact_solve(make):
 
 @pytest.mark.parametrize("make", [known.logistic, known.cvar])
 def test_the_bound_covers_the_true_gap_and_is_near_it(make):
-    covered, ratio = known.coverage(make(5), seeds=30)
-    assert covered >= 0.9 and ratio <= 5
+    covered, ratio = known.coverage(make(5), seeds=100)
+    assert covered >= 0.95 and ratio <= 5
 
 
 def test_it_stops_by_itself_at_the_tolerance_and_repeats_with_the_seed():

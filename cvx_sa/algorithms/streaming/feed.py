@@ -11,6 +11,7 @@ from cvx_sa.rows.stream import StreamRows
 
 ENDLESS_CAP = 20_000_000  # rows, unless the caller sets a budget
 ENDLESS_BATCHES = 50_000  # an iterable that gives this many, or the cap's rows, is taken to be endless
+LEAST_ROWS = 32768  # they miss an outlier of one row in 5,000 once in 700 times
 READ_ROWS = 16384
 EMPTY = "The stream is empty: it gave no rows. An iterator can be read only once."
 
@@ -47,7 +48,8 @@ class Feed:
     def may_differ(self) -> bool:
         """Whether rows unlike those read may still come. A generator does not say if it is a sorted file."""
         seems_endless = self._reads >= ENDLESS_BATCHES or self.monitor.report.samples >= ENDLESS_CAP
-        return self.is_partway or not (seems_endless or self._iterables.isdisjoint(self._open))
+        is_early = any(reader.count < LEAST_ROWS for reader in self._open.values())
+        return is_early or self.is_partway or not (seems_endless or self._iterables.isdisjoint(self._open))
 
     def read_until(self, count: int, take: Callable[[int, Batch], None]) -> None:
         """Reads each stream until it has given `count` rows, the one that lags first."""

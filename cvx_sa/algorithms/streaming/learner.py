@@ -13,7 +13,13 @@ from cvx_sa.algorithms.streaming.confidence import Confidence
 from cvx_sa.algorithms.streaming.drift import DRIFT, Order
 from cvx_sa.algorithms.streaming.saving import batch_arrays, saved_batch, saved_track, track_arrays
 from cvx_sa.algorithms.streaming.softening import can_soften
-from cvx_sa.algorithms.streaming.surrogate import SOLVED, solve_pilot, solve_tallies, solve_with_prior
+from cvx_sa.algorithms.streaming.surrogate import (
+    SOLVED,
+    Version,
+    solve_pilot,
+    solve_versions,
+    solve_with_prior,
+)
 from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.algorithms.streaming.verdicts import is_surely_unbounded, is_surely_worse, least_violation
 from cvx_sa.arrays import Array
@@ -30,7 +36,7 @@ MAX_WIDTH = 1000  # coefficients in the terms of one stream
 PILOT_ROWS = (200, 8192)  # for each coefficient, and at least
 PILOT_ENTRIES = 2**23  # a pilot with ties, or with no solution, grows until it holds this many numbers
 FOLD_ROWS = (1024, 16384)  # fewer wait for more, and more are split so as to stay in cache
-STIFFNESS = (1, 4, 16, 64, 256)  # factors on the curvature, until a step does no harm
+STIFFNESS = tuple(4**k for k in range(12))  # factors on the curvature, until a step does no harm
 
 
 def terms_by_stream(model: Model) -> dict[StreamRows, tuple[Term, ...]]:
@@ -113,7 +119,9 @@ class Learner:
         totals = [track.total for track in self.tracks]
         for stiffness in STIFFNESS:
             stiff = [replace(total, curvature=stiffness * total.curvature) for total in totals]
-            result = solve_tallies(self.model, self.x, self.tracks, stiff, self._exact, step=True)
+            result = solve_versions(
+                self.model, self.x, list(map(Version, self.tracks, stiff)), self._exact, step=True
+            )
             if result.status not in SOLVED or not is_surely_worse(self.model, self.tracks, result.x):
                 break
         if result.status in SOLVED:

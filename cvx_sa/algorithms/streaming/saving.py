@@ -14,7 +14,7 @@ from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch
 
 TALLIES = ("past", "last", "fresh")
-BATCHES = ("witness", "edge", "recent")
+BATCHES = ("witness", "edge", "recent", "held")
 CSR = ("data", "indices", "indptr", "shape")
 
 
@@ -47,7 +47,15 @@ def track_arrays(track: Track, name: str) -> dict[str, Array]:
     }
     for batch in BATCHES:
         arrays |= batch_arrays(getattr(track, batch), f"{name}.{batch}")
-    return arrays | {f"{name}.before": track.stage.before.copy(), f"{name}.tied": track.tied.copy()}
+    stage = track.stage
+    others = {
+        "before": stage.before,
+        "gram": stage.gram,
+        "count": stage.count,
+        "tied": track.tied,
+        "lag": track.lag,
+    }
+    return arrays | {f"{name}.{key}": np.array(value) for key, value in others.items()}
 
 
 def saved_track(state: Mapping[str, Array], name: str, terms: tuple[Term, ...], x: Array) -> Track:
@@ -56,7 +64,10 @@ def saved_track(state: Mapping[str, Array], name: str, terms: tuple[Term, ...], 
         return Tally(int(count), *sums)
 
     past, last, fresh = map(tally, TALLIES)
-    witness, edge, recent = (saved_batch(state, f"{name}.{batch}") for batch in BATCHES)
+    witness, edge, recent, held = (saved_batch(state, f"{name}.{batch}") for batch in BATCHES)
     before, tied = np.array(state[f"{name}.before"]), np.array(state[f"{name}.tied"])
-    stage = Stage(terms, x, before, witness, past.metric, past.count)
-    return Track(stage, past, last, fresh, witness, edge, recent, tied)
+    # States from up to version 0.2.4 lack these three, and have no held rows.
+    lag = np.array(state.get(f"{name}.lag", np.zeros_like(past.gradient)))
+    gram, count = state.get(f"{name}.gram", past.metric), state.get(f"{name}.count", past.count)
+    stage = Stage(terms, x, before, witness, np.array(gram), int(count))
+    return Track(stage, past, last, fresh, witness, edge, recent, tied, held, lag)

@@ -24,7 +24,7 @@ HEADROOM = 4.0  # above the largest typical score of an exponential
 @dataclass(frozen=True)
 class Softened(SmoothLoss):
     exact: Any
-    width: float
+    width: Any  # one for all rows, or one for each
 
     def value(self, z: Array) -> Array:
         return self.exact.value(z)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from cvx_sa.algorithms.leverage import leverage_sketch
 from cvx_sa.algorithms.step.remainders import square_root
 from cvx_sa.algorithms.step.subproblem import Local, solve_subproblem
 from cvx_sa.algorithms.stored.search import solve_stored
+from cvx_sa.algorithms.streaming.far import Held, Ruler, farthest, novelty, without
 from cvx_sa.algorithms.streaming.softening import has_domain
 from cvx_sa.algorithms.streaming.tally import Tally, metric
 from cvx_sa.algorithms.streaming.track import Track
@@ -30,6 +31,35 @@ from cvx_sa.rows.stream import StreamRows
 SOLVED = (Status.OPTIMAL, Status.INACCURATE)
 PRIOR_ROWS = (0.02, 1.0)  # the weight of the pilot's prior, with many rows for each unknown and with few
 MODERATE = 3.0  # a score
+
+
+@dataclass(frozen=True)
+class Version:
+    """A stream as the track's held rows, each counted so many `times`, and a tally for all its other rows."""
+
+    track: Track
+    tally: Tally
+    times: Array | float = 1.0
+
+    def values(self) -> Array:
+        """Each term's mean, at the stage's point."""
+        held = [part.value(self.track.stage.x, self.times) for part in self.track.held_terms]
+        return self.tally.value / self._count + (held or 0.0)
+
+    def quadratics(self) -> list[Local]:
+        """The tally's part of the means."""
+        tally, stage, n, sizes = self.tally, self.track.stage, self._count, self.tally.magnitudes()
+        # Along a flat direction, as with repeated columns, rounding in the gradient must not look like a ray.
+        hessian = (tally.curvature + np.diag(1e-12 * tally.curvature.diagonal())) / n
+        return [
+            Local(term, tally.value[k] / n, tally.gradient[span] / n, sizes[k], hessian[span, span])
+            for k, (term, span) in enumerate(zip(stage.terms, stage.spans, strict=True))
+        ]
+
+    @property
+    def _count(self) -> float:
+        """The rows among which the tally's would be found."""
+        return self.tally.count / (1 - self.track.held_count / self.track.count)
 
 
 def solve_pilot(
@@ -77,8 +107,11 @@ def _takes_prior(term: Term) -> bool:
 def _prior(term: Term, batch: Batch, x: Array) -> Array:
     """The Hessian of Σ leverage·z² / 2, which is the same fraction of one row in every direction."""
     chunk, width = Chunk(term, batch), len(term.shift)
-    sketch = leverage_sketch(metric(chunk), term.scores, np.random.default_rng(0))
+    ruler = Ruler(term, metric(chunk), chunk.count)
+    sketch = leverage_sketch(ruler.gram, term.scores, np.random.default_rng(0))
     leverage = chunk.weight * (chunk.moves(sketch) ** 2).reshape(-1, chunk.count).sum(axis=0)
+    if len(far := farthest([ruler], batch)):
+        leverage[far] = novelty(chunk.take(far), metric(Chunk(term, without(batch, far))))
     strength = np.clip(5 * width / chunk.count, *PRIOR_ROWS) * _easing(chunk, x)
     if getattr(term.loss, "explosive", False) and np.any(chunk.tilt):
         # At its best, the curvature of weight·exp(z) is the tilt, which can be far below the weight.
@@ -92,19 +125,21 @@ def _easing(chunk: Chunk, x: Array) -> float:
     return MODERATE**2 / max(squares, MODERATE**2)
 
 
-def solve_tallies(
-    model: Model, x: Array, tracks: Sequence[Track], tallies: Sequence[Tally], options: Options, step: bool
+def solve_versions(
+    model: Model, x: Array, versions: Sequence[Version], options: Options, step: bool
 ) -> Result:
-    """The minimum with each stream's terms as the quadratics of a tally about x.
+    """The minimum with these in place of the streams. Their tallies are expanded about x.
 
     A `step` keeps well inside the domains of the losses; otherwise they are closed.
     """
-    locals_ = {local.term: local for pair in zip(tracks, tallies, strict=True) for local in quadratics(*pair)}
-    fences = [fence for track in tracks for fence in _fences(track, 0.5 if step else 0.0)]
-    if fences or len(locals_) < len(model.terms):
+    locals_ = {local.term: local for version in versions for local in version.quadratics()}
+    fences = [fence for version in versions for fence in _fences(version.track, 0.5 if step else 0.0)]
+    held = [(part, version.times) for version in versions for part in version.track.held_terms]
+    if fences or held or len(locals_) < len(model.terms):
         terms = [_as_rows(locals_[term], x) if term in locals_ else term for term in model.terms]
-        result = solve_stored(replace(model, terms=(*terms, *fences), start=x), options)
-        return replace(result, terms=result.terms[: len(terms)])
+        rows = [part.stored(times) for part, times in held]
+        result = solve_stored(replace(model, terms=(*terms, *rows, *fences), start=x), options)
+        return _without_extras(model, result, held)
 
     found = solve_subproblem(model.small, x, list(locals_.values()), tol=options.tol or 0.0)
     objective, results = model.small.objective(x) + found.change, []
@@ -116,15 +151,16 @@ def solve_tallies(
     return Result(found.status, found.x, objective, found.duals, tuple(results), Report())
 
 
-def quadratics(track: Track, tally: Tally) -> list[Local]:
-    """The means over the tally's rows."""
-    n, sizes = tally.count, tally.magnitudes()
-    # Along a flat direction, as with repeated columns, rounding in the gradient must not look like a ray.
-    hessian = (tally.curvature + np.diag(1e-12 * tally.curvature.diagonal())) / n
-    return [
-        Local(term, tally.value[k] / n, tally.gradient[span] / n, sizes[k], hessian[span, span])
-        for k, (term, span) in enumerate(zip(track.stage.terms, track.stage.spans, strict=True))
-    ]
+def _without_extras(model: Model, result: Result, held: Sequence[tuple[Held, Array | float]]) -> Result:
+    """With the values of the held rows, less their prior, counted in the model's own terms."""
+    terms, objective = list(result.terms[: len(model.terms)]), result.objective
+    for (part, times), found in zip(
+        held if result.status in SOLVED else (), result.terms[len(terms) :], strict=False
+    ):
+        k, value = model.terms.index(part.term), part.value(result.x, times)
+        terms[k] = replace(terms[k], value=terms[k].value + value)
+        objective += value - found.value if part.term.bound is None else 0.0
+    return replace(result, objective=objective, terms=tuple(terms))
 
 
 def _as_rows(local: Local, x: Array) -> Term:

@@ -10,11 +10,13 @@ from typing import Any, cast
 import numpy as np
 from scipy.linalg import block_diag
 
+from cvx_sa.algorithms.streaming.softening import Softened
 from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import Curvature, SmoothLoss
+from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
-from cvx_sa.rows.columns import Batch, row_count
+from cvx_sa.rows.columns import Batch
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
 
+    def resized(self, count: int) -> "Tally":
+        """With the same means, as if of so many rows."""
+        return Tally(count, *(getattr(self, each.name) * (count / self.count) for each in fields(self)[1:]))
+
     def moved(self, step: Array, spans: Sequence[slice]) -> "Tally":
         """The same quadratics, expanded about θ + step."""
         bend = self.curvature @ step
@@ -56,20 +62,33 @@ class Tally:
         return self.count * (self.moments[1:, 1:] / self.moments[0, 0] - np.outer(means, means))
 
 
-class _Look:
-    """One term on one batch, and how much each row matters to its matrices."""
+class Glance:
+    """One term on one batch: the scores, and a rough leverage for each row, from one read."""
 
     def __init__(self, term: Term, batch: Batch, directions: Array):
-        self.chunk = chunk = Chunk(term, batch)
-        moves = chunk.moves(directions)
-        self.z = moves[0] + chunk.offset
-        self.values, self.slopes = chunk.losses(self.z)
-        self.leverage = np.minimum(chunk.weight * _squares(moves[1:]), 1)
-        self.leverage /= max(
-            self.leverage.sum() / len(term.shift), 1
-        )  # many rows in a new direction share it
-        self.curvature = cast(SmoothLoss, term.loss).curvature(self.z)
+        """The directions are θ, then the leverage sketch."""
+        self.chunk = Chunk(term, batch)
+        moves = self.chunk.moves(directions)
+        self.z = moves[0] + self.chunk.offset
+        self.leverage = self.chunk.weight * _squares(moves[1:])
+
+
+class _Look:
+    """How much each row of a glance matters to its term's matrices. The rows `left_out` count for nothing."""
+
+    def __init__(self, glance: Glance, left_out: Array, seen: int):
+        self.chunk = chunk = glance.chunk
+        loss, unknowns = cast(SmoothLoss, chunk.term.loss), len(chunk.term.shift)
+        self.values, self.slopes = chunk.losses(glance.z)
+        self.leverage = np.minimum(glance.leverage, 1)
+        if isinstance(loss, Softened):
+            # A row's band follows the error in its own score, or a small category would have none in it.
+            loss = replace(loss, width=loss.width * np.sqrt(np.maximum(self.leverage * (seen / unknowns), 1)))
+        self.curvature = loss.curvature(glance.z)
         self.bend = chunk.weight * _trace(self.curvature)
+        for sizes in self.values, self.slopes, self.leverage, self.bend:
+            sizes[..., left_out] = 0
+        self.leverage /= max(self.leverage.sum() / unknowns, 1)  # many rows in a new direction share it
         self.pull = _relative(_squares(self.slopes))
 
     def importance(self) -> Array:
@@ -85,6 +104,7 @@ class _Look:
         is_asymptotic = getattr(chunk.term.loss, "asymptotic", False)
         least = self.bend.mean() * self.leverage[rows] * (unopposed + (not is_asymptotic))
         damping = np.maximum(least - self.bend[rows], 0) / chunk.term.scores
+        damping *= not isinstance(chunk.term.loss, Square)  # whose quadratic is exact
         if isinstance(self.curvature, Curvature):
             diagonal, vector, sign = self.curvature.take(rows)
             diagonal = np.zeros_like(vector) if diagonal is None else chunk.weight * diagonal
@@ -96,26 +116,32 @@ class _Look:
 
 
 def fold(
-    terms: Sequence[Term], directions: Sequence[Array], batch: Batch, keep: float, rng: np.random.Generator
+    glances: Sequence[Glance], left_out: Array, seen: int, keep: float, rng: np.random.Generator
 ) -> Tally:
     """Values and gradients from all rows, and matrices from about `keep` of them, drawn by importance.
 
-    Each term's directions are its θ, then its leverage sketch. Its loss must have a curvature.
+    The leverages are among `seen` rows. Each loss must have a curvature.
     """
-    count = row_count(batch)
-    looks = [_Look(term, batch, own) for term, own in zip(terms, directions, strict=True)]
+    count = glances[0].chunk.count
+    looks = [_Look(glance, left_out, seen) for glance in glances]
     value = np.array([look.values.sum() for look in looks])
     gradient = np.concatenate([look.chunk.adjoint(look.slopes) for look in looks])
     chance = np.ones(count)
     if keep < count:
         chance = np.minimum(keep / count * _relative(sum(look.importance() for look in looks)), 1)
+    chance[left_out] = 0
     rows = np.flatnonzero(~(rng.random(count, np.float32) >= chance))
     weight = 1 / chance[rows]
     curvatures, metrics, gradients = zip(*(look.matrices(rows, weight) for look in looks), strict=True)
     root = np.sqrt(weight)
     noise = np.column_stack([root, *(root * look.values[rows] for look in looks), *gradients])
     return Tally(
-        count, value, gradient, diagonal_blocks(curvatures), diagonal_blocks(metrics), noise.T @ noise
+        count - len(left_out),
+        value,
+        gradient,
+        diagonal_blocks(curvatures),
+        diagonal_blocks(metrics),
+        noise.T @ noise,
     )
 
 

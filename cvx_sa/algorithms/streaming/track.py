@@ -1,13 +1,15 @@
 """What a learner knows of one stream, and how it folds more rows in."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from cvx_sa.algorithms.leverage import leverage_sketch
+from cvx_sa.algorithms.streaming.far import ROOM, Held, Ruler, dominant, farthest, taken, without
 from cvx_sa.algorithms.streaming.softening import band_width, has_domain, softened, tied_weight
-from cvx_sa.algorithms.streaming.tally import Tally, diagonal_blocks, fold, metric
-from cvx_sa.arrays import Array
+from cvx_sa.algorithms.streaming.tally import Glance, Tally, diagonal_blocks, fold, metric
+from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import KinkedLoss
 from cvx_sa.model import Term
@@ -28,9 +30,10 @@ class Stage:
     ):
         """The last step led from `before` to x. `gram` is the metric of all `count` rows so far."""
         self.terms, self.spans, self.x, self.before = terms, spans_of(terms), x, before
+        self.gram, self.count = gram, count
         self.theta = np.concatenate([term.theta(x) for term in terms])
         self.share = max(MATRIX_ROWS[0] * len(self.theta), MATRIX_ROWS[1]) / count
-        self.widths, self.soft, self.directions = [], [], []
+        self.widths, self.soft, self.directions, self.rulers = [], [], [], []
         rng = np.random.default_rng(count)
         for term, span in zip(terms, self.spans, strict=True):
             chunk = Chunk(term, witness)
@@ -42,10 +45,38 @@ class Stage:
             sketch = leverage_sketch(gram[span, span], term.scores, rng)
             sketch = sketch[:SKETCH] * np.sqrt(len(sketch) / len(sketch[:SKETCH]))
             self.directions.append(np.vstack([self.theta[span], sketch]))
+            self.rulers.append(Ruler(term, gram[span, span], count))
 
-    def fold(self, batch: Batch, rng: np.random.Generator) -> Tally:
+    def sift(self, batch: Batch, room: int, rng: np.random.Generator) -> tuple[Tally, Batch]:
+        """The tally of the batch less its far rows, or the farthest `room` of them; and a copy of those."""
         with np.errstate(all="ignore"):
-            tally = fold(self.soft, self.directions, batch, max(self.share * row_count(batch), 64), rng)
+            glances = self._glances(batch)
+            pairs = zip(glances, self.rulers, strict=True)
+            suspects = np.flatnonzero(
+                np.any([own.leverage > ruler.limit / 2 for own, ruler in pairs], axis=0)
+            )
+            far = suspects[farthest(self.rulers, taken(batch, suspects), room)]
+            tally = fold(glances, far, self.count, max(self.share * row_count(batch), 64), rng)
+        return self._finite(tally), taken(batch, far)
+
+    def fold(self, batch: Batch) -> Tally:
+        """The tally of a few rows, with nothing sampled or left out."""
+        with np.errstate(all="ignore"):
+            tally = fold(self._glances(batch), np.arange(0), self.count, np.inf, np.random.default_rng(0))
+        return self._finite(tally)
+
+    def parts(self, batch: Batch) -> Array:
+        """Each row's part in a tally's values and gradient, joined."""
+        glances = self._glances(batch)
+        values, slopes = zip(*(glance.chunk.losses(glance.z) for glance in glances), strict=True)
+        gradients = (dense(glance.chunk.jacobian(own)) for glance, own in zip(glances, slopes, strict=True))
+        return np.column_stack([*values, *gradients])
+
+    def _glances(self, batch: Batch) -> list[Glance]:
+        return [Glance(term, batch, own) for term, own in zip(self.soft, self.directions, strict=True)]
+
+    def _finite(self, tally: Tally) -> Tally:
+        with np.errstate(all="ignore"):
             finite = np.isfinite(tally.value.sum() + tally.moments.sum() + tally.curvature.sum())
         if not finite:
             names = " or ".join(term.loss.name for term in self.terms)
@@ -75,24 +106,55 @@ class Track:
     edge: Batch
     recent: Batch  # the first rows of this stage, which try the next step
     tied: Array  # for each term, the weight of the pilot's rows that tie on its kink
+    held: Batch  # the far rows, which are in no tally
+    lag: Array  # θ, less the mean of those at which the past rows were folded
 
     @classmethod
     def begin(cls, terms: tuple[Term, ...], x: Array, pilot: Batch, seed: int) -> "Track":
         chunks = [Chunk(term, pilot) for term in terms]
-        gram = diagonal_blocks([metric(chunk) for chunk in chunks])
+        gram = _gram(terms, pilot)
         tied = [tied_weight(c.term.loss, c.scores(c.term.theta(x)), c.weight, len(gram)) for c in chunks]
         stage = Stage(terms, x, x, pilot, gram, row_count(pilot))
         empty, witness = Tally.empty(len(terms), len(gram)), copied(sliced(pilot, slice(WITNESS_ROWS)))
-        track = cls(stage, empty, empty, empty, witness, sliced(witness, slice(0)), {}, np.array(tied))
+        track = cls(
+            stage,
+            empty,
+            empty,
+            empty,
+            witness,
+            sliced(witness, slice(0)),
+            {},
+            np.array(tied),
+            {},
+            0 * stage.theta,
+        )
         return track.fold(pilot, seed).moved(x)
 
     @property
     def count(self) -> int:
-        return self.past.count + self.fresh.count
+        return self.past.count + self.fresh.count + self.held_count
+
+    @property
+    def held_count(self) -> int:
+        return row_count(self.held) if self.held else 0
 
     @property
     def total(self) -> Tally:
         return self.past + self.fresh
+
+    def folded(self) -> "Track":
+        """With no rows held."""
+        return replace(self, past=self.past + self.stage.fold(self.held), held={}) if self.held else self
+
+    @cached_property
+    def held_terms(self) -> list[Held]:
+        stage, terms = self.stage, []
+        for term, soft, span in zip(stage.terms, stage.soft, stage.spans, strict=True) if self.held else ():
+            usual = Chunk(soft, self.witness)
+            weight = np.broadcast_to(usual.weight, usual.count)
+            slope = soft.loss.slope(usual.scores(stage.theta[span])) @ weight / (weight.sum() or 1.0)
+            terms.append(Held(term, self.held, self.count, self.total.metric[span, span], slope))
+        return terms
 
     def fold(self, batch: Batch, seed: int) -> "Track":
         rng = np.random.default_rng([seed, self.past.count, self.fresh.count])
@@ -102,26 +164,48 @@ class Track:
         recent = self.recent
         if not recent and any(isinstance(term.loss, KinkedLoss) for term in self.stage.terms):
             recent = copied(sliced(batch, slice(WITNESS_ROWS)))
-        return replace(self, fresh=self.fresh + self.stage.fold(batch, rng), edge=edge, recent=recent)
+        tally, far = self.stage.sift(batch, ROOM - self.held_count, rng)
+        held = joined([self.held, far]) if self.held and far else self.held or far
+        return replace(self, fresh=self.fresh + tally, edge=edge, recent=recent, held=held)
 
-    def rises(self, x: Array) -> Array:
-        """Of each recent row's loss, from the stage's point to x."""
-        chunks = [Chunk(term, self.recent) for term in self.stage.terms]
-        after, before = (
-            sum(c.losses(c.scores(c.term.theta(at)))[0] for c in chunks) for at in (x, self.stage.x)
+    def rise(self, x: Array) -> tuple[float, float]:
+        """An estimate of the mean's rise from the stage's point to x, and its variance.
+
+        The recent rows give only the bend. They may lack a few rare ones whose slope balances all the rest.
+        """
+        stage, fresh, bends = self.stage, self.fresh, np.zeros(row_count(self.recent))
+        step = np.concatenate([term.theta(x) for term in stage.terms]) - stage.theta
+        for term, span in zip(stage.soft, stage.spans, strict=True):
+            chunk = Chunk(term, self.recent)
+            z, move = chunk.scores(stage.theta[span]), chunk.moves(step[None, span])[0]
+            values, slopes = chunk.losses(z)
+            bends += chunk.losses(z + move)[0] - values - np.atleast_2d(slopes * move).sum(axis=0)
+        held = sum(part.value(x, 1.0) - part.value(stage.x, 1.0) for part in self.held_terms)
+        noise = step @ fresh.covariance()[-len(step) :, -len(step) :] @ step / fresh.count**2
+        return bends.mean() + fresh.gradient @ step / fresh.count + held, bends.var() / len(bends) + abs(
+            noise
         )
-        return np.asarray(after - before)
 
     def moved(self, x: Array) -> "Track":
         """The track as a new stage begins at x."""
         terms, spans, total = self.stage.terms, self.stage.spans, self.total
         witness = joined([sliced(self.witness, slice(WITNESS_ROWS)), self.edge])
-        stage = Stage(terms, x, self.stage.x, witness, total.metric, total.count)
+        gram = total.metric + _gram(terms, self.held) if self.held else total.metric
+        stage = Stage(terms, x, self.stage.x, witness, gram, self.count)
         step = stage.theta - self.stage.theta
         last = self.fresh if 2 * self.fresh.count >= self.last.count else self.last + self.fresh
         empty = Tally.empty(len(terms), len(step))
         past, last = total.moved(step, spans), last.moved(step, spans)
-        return replace(self, stage=stage, past=past, last=last, fresh=empty, witness=witness, recent={})
+        lag = step + self.lag * (self.past.count / total.count)
+        far = dominant(stage.rulers, [total.metric[span, span] for span in spans], self.held)
+        if freed := without(self.held, far):
+            tally = stage.fold(freed)  # they came from every stage, and the latest gets its part
+            past, last = past + tally, last + tally.resized(round(tally.count * last.count / past.count))
+        return Track(stage, past, last, empty, witness, self.edge, {}, self.tied, taken(self.held, far), lag)
+
+
+def _gram(terms: tuple[Term, ...], batch: Batch) -> Array:
+    return diagonal_blocks([metric(Chunk(term, batch)) for term in terms])
 
 
 def spans_of(terms: tuple[Term, ...]) -> list[slice]:

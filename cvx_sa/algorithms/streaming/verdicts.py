@@ -60,12 +60,18 @@ def is_surely_unbounded(model: Model, pilots: Pilots, ray: Array, options: Optio
 
 def is_surely_worse(model: Model, tracks: Sequence[Track], x: Array) -> bool:
     """Than the tracks' point. A band can miss a cluster of rows near a kink, and a step leap over it."""
-    terms = [term for track in tracks if track.recent for term in track.stage.terms if term.bound is None]
+    terms = [
+        term
+        for track in tracks
+        if track.recent and track.fresh.count
+        for term in track.stage.terms
+        if term.bound is None
+    ]
     if len(terms) < len(model.terms):
         return False
-    rises = {k: track.rises(x) for k, track in enumerate(tracks)}
+    rise, variance = np.sum([track.rise(x) for track in tracks], axis=0)
     own = model.small.objective(x) - model.small.objective(tracks[0].stage.x)
-    return own + sum(rows.mean() for rows in rises.values()) > WORSE * _error(rises)
+    return bool(own + rise > WORSE * np.sqrt(variance))
 
 
 def _is_sure_ray(model: Model, pilots: Pilots, ray: Array) -> bool:

@@ -1,0 +1,123 @@
+"""Far rows, such as outliers and rare categories, which are held as they are.
+
+Where a few rows decide a direction, their curvature holds only over a tiny move and their noise is not
+normal. A quadratic of them would pin the point, and hide its gap.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from cvx_sa.algorithms.streaming.tally import metric
+from cvx_sa.arrays import Array
+from cvx_sa.chunk import Chunk
+from cvx_sa.model import Term
+from cvx_sa.rows.columns import Batch, Field, row_count
+from cvx_sa.rows.stored import Rows
+
+FEW = 1024  # a direction that rests on more rows than this is folded, and no more are held after a step
+ROOM = 4 * FEW  # between steps
+DOMINANCE = 1.5  # the factor by which they must raise the metric there
+PRIOR_ROWS = 0.1  # in each direction that only held rows explore
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """Measures one term's rows against `gram`, the metric of `count` rows."""
+
+    term: Term
+    gram: Array
+    count: int
+
+    @property
+    def limit(self) -> float:
+        """The leverage beyond which a row is far. Normal rows never reach the second figure."""
+        return max(1 / FEW, (4 * len(self.gram) + 50) / self.count)
+
+    def leverage(self, batch: Batch) -> Array:
+        chunk = Chunk(self.term, batch)
+        return chunk.weight * (chunk.moves(self._root) ** 2).reshape(-1, chunk.count).sum(axis=0)
+
+    @cached_property
+    def _root(self) -> Array:
+        """Directions along which a row's squared moves add up to its leverage."""
+        scale, sizes, axes = _unit_axes(self.gram, 0.0)
+        return (axes / np.sqrt(np.maximum(sizes, 1e-12 * len(sizes)))).T / scale
+
+
+def farthest(rulers: Sequence[Ruler], batch: Batch, most: int = FEW) -> Array:
+    """The indices of the far rows, or of the farthest `most` of them."""
+    if not batch or not most:
+        return np.arange(0)
+    distance = np.max([ruler.leverage(batch) / ruler.limit for ruler in rulers], axis=0)
+    rows = np.argsort(-distance, kind="stable")[:most]
+    return np.sort(rows[distance[rows] > 1])
+
+
+def dominant(rulers: Sequence[Ruler], folded: Sequence[Array], held: Batch) -> Array:
+    """The indices of the held rows that are still far, in directions where such rows outweigh the folded."""
+    rows = farthest(rulers, held)
+    if not (far := taken(held, rows)):
+        return rows
+    pairs = zip(rulers, folded, strict=True)
+    tests = [
+        replace(ruler, gram=gram).leverage(far) > DOMINANCE * ruler.leverage(far) for ruler, gram in pairs
+    ]
+    return rows[np.any(tests, axis=0)]
+
+
+def taken(batch: Batch, rows: Array) -> Batch:
+    """A copy of these rows. Without any, it has no arrays."""
+    return {key: array[rows] for key, array in batch.items()} if len(rows) else {}
+
+
+def without(batch: Batch, rows: Array) -> Batch:
+    return batch and taken(batch, np.delete(np.arange(row_count(batch)), rows))
+
+
+def novelty(far: Chunk, others: Array) -> Array:
+    """Each far row's leverage in the directions that the metric of the other rows leaves free.
+
+    Only there is a prior safe. On an outlier, even a slight one would outweigh all the other rows.
+    """
+    scale, sizes, axes = _unit_axes(others, metric(far).diagonal())
+    free = axes[:, sizes < 1e-13 * len(sizes)].T / scale
+    if not len(free):
+        return np.zeros(far.count)
+    moves = (far.moves(free) * np.sqrt(far.weight)).reshape(len(free), -1)
+    shares = moves * np.linalg.solve(moves @ moves.T + 1e-10 * np.eye(len(free)), moves)
+    return np.maximum(shares.reshape(-1, far.count).sum(axis=0), 0)
+
+
+class Held:
+    """One term on the held rows, as their part of the mean over `count` rows.
+
+    Where a method takes `times`, that is how often each row counts.
+    """
+
+    def __init__(self, term: Term, rows: Batch, count: int, folded: Array, slope: Array):
+        """`folded` is the metric of the other rows, and `slope` is the mean of their loss's slopes."""
+        self.term, self.rows, self.count, self.slope = term, rows, count, slope
+        self._chunk = Chunk(term, rows)
+        self._prior = PRIOR_ROWS * novelty(self._chunk, folded) * self._chunk.weight
+
+    def value(self, x: Array, times: Array | float) -> float:
+        values, _ = self._chunk.losses(self._chunk.scores(self.term.theta(x)))
+        return float(np.sum(times * values)) / self.count
+
+    def stored(self, times: Array | float) -> Term:
+        """With a prior of rows that are least at the mean slope, which keeps a separable category finite."""
+        weight = times * self._chunk.weight + self._prior
+        tilt = times * self._chunk.tilt - np.multiply.outer(self.slope, self._prior)
+        key = max(self.rows) + 1
+        rows = Rows({**self.rows, key: weight / self.count, key + 1: tilt.T / self.count})
+        return replace(self.term, rows=rows, weight=Field(key), tilt=Field(key + 1))
+
+
+def _unit_axes(gram: Array, fallback: Array | float) -> tuple[Array, Array, Array]:
+    """The scales that give a unit diagonal, and the eigenvalues and eigenvectors in them."""
+    squares = np.where(gram.diagonal() > 0, gram.diagonal(), fallback)
+    scale = np.sqrt(np.where(squares > 0, squares, max(1e-60 * squares.max(), 1e-200)))
+    return scale, *np.linalg.eigh(gram / scale / scale[:, None])
