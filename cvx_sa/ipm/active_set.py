@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from cvx_sa.arrays import Array, dense
+from cvx_sa.ipm.deadline import is_overdue
 from cvx_sa.ipm.kkt.bordered import Bordered
 from cvx_sa.ipm.program import ROUNDING, Duals, Place, Program, Solution, Status
 from cvx_sa.ipm.scaling import reciprocal
@@ -70,7 +71,7 @@ class ActiveSet:
         x, active = np.minimum(np.maximum(x, low), high), self.equality | (z > 0)
         z, factors, seen = z * active, None, set()
         for count in range(1, rounds + 1):
-            if np.count_nonzero(active & ~self.equality) > p.size + SPARE_ROWS:
+            if np.count_nonzero(active & ~self.equality) > p.size + SPARE_ROWS or is_overdue():
                 return None
             free = np.flatnonzero(low < high)
             signs = np.where(high > p.kink, p.l1, -p.l1)

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array
+from cvx_sa.ipm.deadline import is_overdue
 from cvx_sa.ipm.doubts import lost_costs
 from cvx_sa.ipm.equilibration import FAINT
 from cvx_sa.ipm.misses import Misses
@@ -50,7 +51,7 @@ class Attempt:
         for step in range(MENDING_STEPS if self.status is Status.OPTIMAL else 0):
             # What passes for dust may be a part that matters only to itself.
             is_dusty = step < DUSTING_STEPS and self.program.origin is None and attempt._misses.rows.any()
-            if not ((is_dusty or attempt.is_lacking) and (found := self.path.mend())):
+            if not (is_dusty or attempt.is_lacking) or is_overdue() or not (found := self.path.mend()):
                 break
             attempt = Attempt(self.path, found)
         return attempt

@@ -64,6 +64,8 @@ def _doubt_optimum(first: Attempt, solve: Solver) -> Attempt:
     """It has lost a small part of its program."""
     attempts = [first]
     for retry in _retries(first, solve):
+        if retry.status is Status.LIMIT:
+            return _best_effort(attempts).but(Status.LIMIT)
         if retry.status is Status.INFEASIBLE:
             is_noise = not loses_constraints(first.program, first.found.x, first.path.tol, forgiving=True)
             return first if is_noise else retry.restored(follow_far(retry, solve))
@@ -94,6 +96,8 @@ def _get_past_stall(first: Attempt, solve: Solver) -> Attempt:
     is_step = is_fair and first.program.origin is not None  # which the search will put to the test
     attempts = [first]
     for retry in _retries(first, solve, 2 if is_fair and first.focus is None else ROUNDS):
+        if retry.status is Status.LIMIT:
+            return _best_effort(attempts).but(Status.LIMIT)
         whole = retry.restored() if _is_final(retry) else _completed(attempts, retry)
         if whole and (is_step or not _may_be_mirage(first, whole, solve)):
             return whole

@@ -1,14 +1,12 @@
 """The interior-point loop: follow the central path to an optimum, a certificate or a stall."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 
 import numpy as np
 
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.cleaning import binding, guess_places, snap
+from cvx_sa.ipm.deadline import is_overdue, within  # noqa: F401
 from cvx_sa.ipm.embedding import advance, start, towards_feasibility
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT
@@ -24,18 +22,6 @@ FINISHING_STEPS = 4
 CERTAIN, CONVINCING = 1e-13, 1e-10  # a certificate that ends the solve, and one that explains a stall
 ROUNDED = 1e-13  # of the terms of an equation
 USABLE = 1e-4  # the largest relative error of an inaccurate answer
-
-_deadline = ContextVar("deadline", default=np.inf)
-
-
-@contextmanager
-def within(seconds: float) -> Iterator[None]:
-    """After this long every path ends at once, with its best iterate and the status LIMIT."""
-    token = _deadline.set(time.perf_counter() + seconds)
-    try:
-        yield
-    finally:
-        _deadline.reset(token)
 
 
 class Path:
@@ -56,7 +42,7 @@ class Path:
             is_stopped = watch and watch(
                 quality.objective, quality.gap, quality.residual, self._mu(self.point)
             )
-            if is_stopped or time.perf_counter() > _deadline.get():
+            if is_stopped or is_overdue():
                 return self._conclude(Status.LIMIT, CERTAIN)
             certain = any(error <= CERTAIN for error, _ in self.certificates.values())
             if quality.error <= 1 or quality.exhausted or certain or not self._step():
@@ -129,7 +115,7 @@ class Path:
             )
             is_close = quality.gap <= self.tol * abs(quality.objective)
             done = not steps or (x is not None and is_close and self.form.program.violation(x) <= self.tol)
-            if done or not self._step():
+            if done or is_overdue() or not self._step():
                 return self._answer(Status.OPTIMAL, x)
             steps -= 1
 

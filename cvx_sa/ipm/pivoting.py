@@ -9,6 +9,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from cvx_sa.arrays import Array
+from cvx_sa.ipm.deadline import is_overdue
 from cvx_sa.ipm.kinks import Kinks
 from cvx_sa.ipm.kkt.dense import gram
 from cvx_sa.ipm.program import ROUNDING, Program, Solution
@@ -68,6 +69,8 @@ class Pivoting:
     def solve(self, tol: float, gap: float | None) -> Solution | None:
         is_jittered = True
         for count in range(40 + 9 * len(self.x)):
+            if is_overdue():
+                break
             direction, slope = self._direction()
             if direction is not None and not self._move(direction, slope):
                 return None if self.bend else self.kinks.ray(direction, count)

@@ -9,9 +9,11 @@ from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.active_set import places_of, solve_on_face
 from cvx_sa.ipm.attempt import Attempt
 from cvx_sa.ipm.auxiliary import constraints_only, rays_only
+from cvx_sa.ipm.deadline import is_overdue
 from cvx_sa.ipm.doubts import unless_doubtful
 from cvx_sa.ipm.far import follow_far
 from cvx_sa.ipm.form import Form
+from cvx_sa.ipm.kkt.arrow import ArrowKKT
 from cvx_sa.ipm.kkt.base import require_memory
 from cvx_sa.ipm.kkt.dense import DenseKKT
 from cvx_sa.ipm.kkt.sparse import SparseKKT
@@ -19,7 +21,7 @@ from cvx_sa.ipm.misses import loses_constraints
 from cvx_sa.ipm.path import Path, Watch
 from cvx_sa.ipm.pivoting import solve_by_pivots
 from cvx_sa.ipm.presolve import presolve
-from cvx_sa.ipm.program import Program, Solution, Status
+from cvx_sa.ipm.program import Duals, Program, Solution, Status
 from cvx_sa.ipm.screening import solve_screened
 
 GUESSING_ROUNDS = 20
@@ -122,7 +124,7 @@ def _follow(
 ) -> Attempt:
     def attempt(program: Program, trust_b: bool = trust_h, units: Array | None = None) -> Attempt:
         form = Form(program, sparse, trust_b, units)
-        path = Path(form, SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
+        path = Path(form, ArrowKKT.of(form) or SparseKKT(form) if sparse else DenseKKT(form), tol, gap)
         return Attempt(path, path.follow(watch)).mended()
 
     first = attempt(program)
@@ -133,10 +135,20 @@ def _follow(
     return follow_far(first, attempt)
 
 
+def _unstarted(program: Program) -> Solution:
+    x, zeros = np.clip(0.0, program.lower, program.upper), np.zeros(program.size)
+    duals = Duals(
+        np.zeros(len(program.h)), zeros, zeros, tuple(np.zeros(len(h.offset)) for h in program.hinges)
+    )
+    return Solution(Status.LIMIT, x, duals, program.objective(x), -np.inf, 0.0, 0)
+
+
 def _from_interior(
     program: Program, tol: float, gap: float | None = None, watch: Watch | None = None, trust_h: bool = True
 ) -> tuple[Solution, bool]:
     """The answer, and whether the iterates ran away from every optimum."""
+    if is_overdue():
+        return _unstarted(program), False
     regular, restore = presolve(program, trust_h)
     sparse, n = _is_sparse(regular) and regular.size > 0, program.size
     answer = _follow(regular, sparse, tol, gap, watch, trust_h)
