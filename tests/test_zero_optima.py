@@ -150,3 +150,11 @@ def test_a_wild_price_of_a_limit_does_not_excuse_the_objective():
     mean = returns.mean(axis=0) @ w
     constraints = [cp.mean(cp.huber(returns @ w - mean, 0.1)) <= 2e-35, cp.sum(w) <= 1]
     assert solved(-mean, constraints).value == pytest.approx(-0.001, rel=1e-7)
+
+
+@pytest.mark.parametrize("spread", [lambda X, w: cp.std(w), lambda X, w: cp.std(X @ w)], ids=["w", "scores"])
+def test_a_minimax_fit_of_zeros_under_a_limit_that_sizes_no_coefficient(spread):
+    X, w = np.random.default_rng(0).normal(size=(200, 8)), cp.Variable(8)
+    problem = cp.Problem(cp.Minimize(cp.max(cp.abs(X @ w - np.zeros(200)))), [spread(X, w) <= 10])
+    assert problem.solve(solver=SA_IPM) == pytest.approx(0, abs=1e-12) and problem.status == cp.OPTIMAL
+    assert w.value == pytest.approx(0, abs=1e-12)

@@ -33,7 +33,11 @@ def least_move(estimator: Estimator, x: Array) -> Centre | None:
     small, terms = estimator.model.small, estimator.model.terms
     if not all(map(_vanishes_at_origin, terms)):
         return None
-    move = RESOLUTION * _natural_sizes(small, x) * estimator.rng.uniform(-1, 1, small.size)
+    move = (
+        RESOLUTION
+        * _natural_sizes(small, x, np.concatenate([term.columns for term in terms]))
+        * estimator.rng.uniform(-1, 1, small.size)
+    )
     requests = [Request(term, term.theta(move)) for term in terms]
     glimpse = estimator.on(Stage({rows: rows.sample(spaced(rows)) for rows in tables(terms)}, 0.0))
     summaries = glimpse.fold_all(requests, counted=False)
@@ -43,7 +47,7 @@ def least_move(estimator: Estimator, x: Array) -> Centre | None:
 def least_scores(term: Term, small: Program) -> tuple[Chunk, Array]:
     """Some rows, and how far the least moves that count can take their first score."""
     chunk = few_rows(term, cast(Rows, term.rows))
-    moves = abs(term.coefficients) @ (RESOLUTION * _natural_sizes(small, np.zeros(small.size)))
+    moves = abs(term.coefficients) @ (RESOLUTION * _natural_sizes(small, np.zeros(small.size), term.columns))
     return chunk, abs(chunk.jacobians()[0]) @ moves
 
 
@@ -70,8 +74,11 @@ def _vanishes_at_origin(term: Term) -> bool:
     return is_zero_at_zero and term.offset == 0.0 and not term.shift.any()
 
 
-def _natural_sizes(small: Program, x: Array) -> Array:
-    """How far each unknown can move before it outweighs the rest of some constraint. It follows the units."""
+def _natural_sizes(small: Program, x: Array, scored: Array) -> Array:
+    """How far each unknown can move before it outweighs the rest of some constraint. It follows the units.
+
+    All are 1 if none of the `scored` unknowns has any size.
+    """
     G, bounds = abs(sp.coo_array(small.G)).tocoo(), np.abs([small.lower, small.upper])
     bound, sizes = np.where(bounds > 0, bounds, np.inf).min(axis=0), np.zeros(small.size)
     for _ in range(ROUNDS):
@@ -79,4 +86,4 @@ def _natural_sizes(small: Program, x: Array) -> Array:
         np.minimum.at(reach, G.col[rows > 0], (rows / G.data)[rows > 0])
         sizes = np.where((sizes == 0) & (reach < np.inf), reach, sizes)
     sizes = np.maximum(sizes, np.abs(x))
-    return sizes if sizes.any() else np.ones(small.size)
+    return sizes if sizes[scored].any() else np.ones(small.size)
