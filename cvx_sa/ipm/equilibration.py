@@ -58,9 +58,9 @@ def equilibrate(
     else:
         squared = np.vstack([G, proxies]) ** 2
     units = np.ones(squared.shape[1])
-    if squared.size and Entries.of(squared, cones).is_faint.any():
+    if squared.size and (entries := Entries.of(squared, cones)).is_faint.any():
         constants, bounds, origin = (each**2 for each in limits())
-        units = _first_units(squared, cones, Limits(constants, bounds, origin))
+        units = _first_units(squared, entries, cones, Limits(constants, bounds, origin))
         squared = rescale(squared, np.ones(len(constants)), units)
         constants[G.shape[0] :] = 0
         squared = _without_noise(squared, cones, constants, bounds / units)
@@ -68,12 +68,12 @@ def equilibrate(
     return np.sqrt(rows[: G.shape[0]]), np.sqrt(columns * units)
 
 
-def _first_units(squared: Matrix, cones: Product, limits: Limits) -> Array:
+def _first_units(squared: Matrix, entries: Entries, cones: Product, limits: Limits) -> Array:
     """The user's, or more if the limits allow it, but none that outweighs the constant of an uneven row.
 
     Only that constant tells ordinary columns beside a huge one from noise beside an ordinary one.
     """
-    (row, column, values, is_faint), units = Entries.of(squared, cones), np.ones(squared.shape[1])
+    (row, column, values, is_faint), units = entries, np.ones(squared.shape[1])
     is_even = cones.pool(np.bincount(row, is_faint, squared.shape[0])) == 0
     room = cones.pool(limits.constants * ~is_even, np.maximum)[row] / values
     if room.any():
