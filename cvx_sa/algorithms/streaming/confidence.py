@@ -157,7 +157,7 @@ def _biases(track: Track) -> Array:
     """For each term, what its quadratic may cost apart from noise: by rounding ties, and by going stale."""
     energies = track.lag * (track.past.curvature @ track.lag) / (2 * track.count)
     stale = np.array([energies[span].sum() for span in track.stage.spans])
-    return track.tied * track.stage.widths + STALENESS**2 * stale
+    return np.maximum(track.tied, track.stage.crowds) * track.stage.widths + STALENESS**2 * stale
 
 
 def _normal(covariance: Array, rng: np.random.Generator) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import Curvature, KinkedLoss, Loss, SmoothLoss
 from cvx_sa.losses.extension import Extended
+from cvx_sa.losses.huber import Huber, SharpHuber
 from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.norm import Norm
 from cvx_sa.losses.piecewise_linear import Hinge, Linear, Maximum
@@ -46,14 +47,26 @@ class SoftHinge(Softened):
         return (np.abs(z) < self.width) / (2 * self.width)
 
 
+class SoftHuber(Softened):
+    """The loss itself, unless its quadratic zone is narrower than the band and so acts as a kink."""
+
+    def slope(self, z: Array) -> Array:
+        limit = self.exact.high
+        return 2 * np.clip(z * (limit / np.maximum(limit, CORE * self.width)), -limit, limit)
+
+    def curvature(self, z: Array) -> Array:
+        zone = np.maximum(self.exact.high, self.width)
+        return (np.abs(z) <= zone) * (2 * self.exact.high / zone)
+
+
 class SoftMaximum(Softened):
     multiscore = True
 
     def slope(self, z: Array) -> Array:
-        return LogSumExp().slope(3 * z / self.width)  # as spread out as the hinge's band
+        return LogSumExp().slope(3 * z / (CORE * self.width))  # as spread out as the hinge's
 
     def curvature(self, z: Array) -> Curvature:
-        shares, sharpness = self.slope(z), 3 / self.width
+        shares, sharpness = LogSumExp().slope(3 * z / self.width), 3 / self.width
         return Curvature(sharpness * shares, np.sqrt(sharpness) * shares, -1.0)
 
 
@@ -75,6 +88,13 @@ def has_domain(loss: Loss) -> bool:
     return isinstance(loss, SmoothLoss) and loss.positive_domain
 
 
+def kink_of(loss: Loss) -> KinkedLoss | None:
+    """The loss as a kinked one, if it is one or may act as one."""
+    if isinstance(loss, Huber) and -loss.low == loss.high < np.inf:
+        return SharpHuber(loss)
+    return loss if isinstance(loss, KinkedLoss) else None
+
+
 def can_soften(loss: Loss) -> bool:
     return type(loss) in STAND_INS or isinstance(loss, SmoothLoss)
 
@@ -84,6 +104,8 @@ def softened(loss: Loss, width: float) -> Loss:
         return Extended(loss, width, np.inf, width)
     if isinstance(loss, SmoothLoss) and loss.explosive:
         return Extended(loss, -np.inf, width, -np.inf)
+    if isinstance(kink_of(loss), SharpHuber):
+        return SoftHuber(loss, width)
     return STAND_INS[type(loss)](loss, width) if type(loss) in STAND_INS else loss
 
 
@@ -96,14 +118,15 @@ def band_width(loss: Loss, z: Array, move: Array, error: float) -> float:
         return float(z[z > 0].min(initial=np.abs(z).max() or 1.0) / 2)
     if isinstance(loss, SmoothLoss) and loss.explosive:
         return float(z.max() + HEADROOM)
-    if not isinstance(loss, KinkedLoss):
+    if (kink := kink_of(loss)) is None:
         return 0.0
+    # A crowd at the kink, as of one class along an SVM's margin, pins the scores as a smaller spread would.
+    distance = kink.distance(z)
+    spread = _spread(distance)
+    width = BAND * error * np.clip(4 * np.quantile(distance, 0.25), spread / 10, spread)
     # A step over the band would miss the curvature of rows that tie there, and the next would be longer.
     # Only those rows count: the far ones move most, and a wider band would lengthen the next step again.
-    width, nearest = (
-        BAND * error * _spread(loss.distance(z)),
-        np.minimum(loss.distance(z), loss.distance(z - move)),
-    )
+    nearest = np.minimum(distance, kink.distance(z - move))
     is_near = nearest <= max(width, np.quantile(nearest, 0.01))
     return float(max(width, np.quantile(np.abs(move[..., is_near]), 0.9), 1e-30))
 
@@ -118,6 +141,19 @@ def tied_weight(loss: Loss, z: Array, weight: Array | float, unknowns: int) -> f
     distance = loss.distance(z)
     tied = (distance < 1e-4 * _spread(distance)) & (weight > 0)
     return float(np.mean(weight * tied)) if tied.sum() > unknowns + 0.005 * len(tied) else 0.0
+
+
+def crowded_weight(loss: Loss, z: Array, weight: Array | float, width: float) -> float:
+    """The mean weight by which the band surely holds more rows than one four times as wide suggests.
+
+    To a band they are as good as tied.
+    """
+    kink = kink_of(loss)
+    if kink is None or (isinstance(loss, Huber) and loss.high >= width):
+        return 0.0
+    distance, jump = kink.distance(z), 4 * loss.high if isinstance(loss, Huber) else 1.0
+    excess = jump * weight * (4 * (distance < width) - (distance < 4 * width)) / 3
+    return float(max(excess.mean() - 2 * excess.std() / np.sqrt(len(excess)), 0))
 
 
 def _spread(distance: Array) -> float:

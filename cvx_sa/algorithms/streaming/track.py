@@ -7,11 +7,17 @@ import numpy as np
 
 from cvx_sa.algorithms.leverage import leverage_sketch
 from cvx_sa.algorithms.streaming.far import ROOM, Held, Ruler, dominant, farthest, taken, without
-from cvx_sa.algorithms.streaming.softening import band_width, has_domain, softened, tied_weight
+from cvx_sa.algorithms.streaming.softening import (
+    band_width,
+    crowded_weight,
+    has_domain,
+    kink_of,
+    softened,
+    tied_weight,
+)
 from cvx_sa.algorithms.streaming.tally import Glance, Tally, diagonal_blocks, fold, metric
 from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
-from cvx_sa.losses.base import KinkedLoss
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.reader import copied, joined, sliced
@@ -33,7 +39,7 @@ class Stage:
         self.gram, self.count = gram, count
         self.theta = np.concatenate([term.theta(x) for term in terms])
         self.share = max(MATRIX_ROWS[0] * len(self.theta), MATRIX_ROWS[1]) / count
-        self.widths, self.soft, self.directions, self.rulers = [], [], [], []
+        self.widths, self.crowds, self.soft, self.directions, self.rulers = [], [], [], [], []
         rng = np.random.default_rng(count)
         for term, span in zip(terms, self.spans, strict=True):
             chunk = Chunk(term, witness)
@@ -41,6 +47,7 @@ class Stage:
             move = z - chunk.scores(term.theta(before))
             width = band_width(term.loss, z, move, np.sqrt(min(len(term.shift) / count, 1)))
             self.widths.append(width)
+            self.crowds.append(crowded_weight(term.loss, z, chunk.weight, width))
             self.soft.append(replace(term, loss=softened(term.loss, width)))
             sketch = leverage_sketch(gram[span, span], term.scores, rng)
             sketch = sketch[:SKETCH] * np.sqrt(len(sketch) / len(sketch[:SKETCH]))
@@ -162,29 +169,11 @@ class Track:
         if any(has_domain(term.loss) for term in self.stage.terms):
             edge = self.stage.edge(joined([edge, self.stage.edge(batch)]))
         recent = self.recent
-        if not recent and any(isinstance(term.loss, KinkedLoss) for term in self.stage.terms):
+        if not recent and any(kink_of(term.loss) for term in self.stage.terms):
             recent = copied(sliced(batch, slice(WITNESS_ROWS)))
         tally, far = self.stage.sift(batch, ROOM - self.held_count, rng)
         held = joined([self.held, far]) if self.held and far else self.held or far
         return replace(self, fresh=self.fresh + tally, edge=edge, recent=recent, held=held)
-
-    def rise(self, x: Array) -> tuple[float, float]:
-        """An estimate of the mean's rise from the stage's point to x, and its variance.
-
-        The recent rows give only the bend. They may lack a few rare ones whose slope balances all the rest.
-        """
-        stage, fresh, bends = self.stage, self.fresh, np.zeros(row_count(self.recent))
-        step = np.concatenate([term.theta(x) for term in stage.terms]) - stage.theta
-        for term, span in zip(stage.soft, stage.spans, strict=True):
-            chunk = Chunk(term, self.recent)
-            z, move = chunk.scores(stage.theta[span]), chunk.moves(step[None, span])[0]
-            values, slopes = chunk.losses(z)
-            bends += chunk.losses(z + move)[0] - values - np.atleast_2d(slopes * move).sum(axis=0)
-        held = sum(part.value(x, 1.0) - part.value(stage.x, 1.0) for part in self.held_terms)
-        noise = step @ fresh.covariance()[-len(step) :, -len(step) :] @ step / fresh.count**2
-        return bends.mean() + fresh.gradient @ step / fresh.count + held, bends.var() / len(bends) + abs(
-            noise
-        )
 
     def moved(self, x: Array) -> "Track":
         """The track as a new stage begins at x."""
