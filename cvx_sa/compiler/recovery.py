@@ -84,7 +84,7 @@ def _sensitivities(
 def _slopes(loss: Loss, z: Array, result: TermResult, start: int) -> Array:
     slopes = np.array(loss.slope(z), ndmin=2)
     if result.live is not None and result.slopes is not None:
-        inside = (start <= result.live) & (result.live < start + slopes.shape[1])
+        inside = slice(*np.searchsorted(result.live, [start, start + slopes.shape[1]]))
         slopes[:, result.live[inside] - start] = np.atleast_2d(result.slopes)[:, inside]
     return slopes
 

@@ -48,10 +48,12 @@ class Estimator:
         self.first_stage = self._known_finite = False
         self.one_sided: OneSided | None = None
 
-    def stages(self) -> list[Stage]:
+    def glimpse(self) -> None:
         for tracker in self.trackers:
             tracker.sparse_entries = sparse_entries(tracker.term)
             glimpse_squares(tracker)
+
+    def stages(self) -> list[Stage]:
         whole = all(map(wants_whole_hessian, self.trackers))
         if whole and self.monitor.rows_left >= self.stage.size:
             return [self.stage]

@@ -63,7 +63,9 @@ def _term_results(estimator: Estimator, proposal: Proposal, values: list[float])
             multiplier = 1.0
         elif term.root:
             multiplier /= 2 * value or np.inf
-        if live is None or duals is None or multiplier <= 0:
+        if k in proposal.slopes:
+            found.append(TermResult(value, multiplier, np.arange(tracker.all_rows), proposal.slopes[k]))
+        elif live is None or duals is None or multiplier <= 0:
             found.append(TermResult(value, multiplier))
         else:
             slopes = live.loss.slope(live.scores) + duals / (multiplier * live.weight * live.chances)

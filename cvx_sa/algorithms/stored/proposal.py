@@ -1,6 +1,6 @@
 """A subproblem's answer at a centre, with what can be concluded from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cvx_sa.algorithms.step.remainders import LiveRows
 from cvx_sa.algorithms.step.subproblem import Step
@@ -18,6 +18,7 @@ class Proposal:
     sound: bool  # the decrease owes nothing to damping, a density, stand-in rows or an inexact solve
     guesses_density: bool
     conclusive: bool  # the subproblem was the stage's problem itself
+    slopes: dict[int, Array] = field(default_factory=dict)  # of all a term's rows, where the proof has them
 
     @property
     def move(self) -> Array:

@@ -22,7 +22,7 @@ WHOLE_SQUARES = ((36, np.inf), (56, 60_000), (EXACT_SQUARES_WIDTH, 12_000), (250
 WHOLE_UNEVEN_SQUARES = ((128, np.inf), (250, 3000), (np.inf, 256))  # rare rows make a sample cost more
 COSTLY_GRAM = 1e8  # multiplications, from which single precision is tried before it is known to be enough
 LIGHT_ENTRIES = 24  # in a row, up to which its part of the Hessian costs no more than its sketch
-LIGHT_ROWS_PER_UNKNOWN = 1000  # sparse entries cost more, so on taller data a sample wins again
+LIGHT_ROWS_PER_UNKNOWN = 1000  # several scores cost more, so on taller data a sample wins again
 BAND_ROWS_PER_UNKNOWN = 150
 CURVATURE_ROWS_PER_UNKNOWN = 40  # puts the sampled Hessian within about 35% of the true one
 LEAST_ROWS_PER_UNKNOWN = 16  # and within 60%, where more would cost several passes
@@ -105,7 +105,9 @@ def sparse_entries(term: Term) -> float | None:
 def _is_light(tracker: Tracker) -> bool:
     """Whether the Hessian of all rows costs less than drawing rows for it by their leverage."""
     scores, entries = tracker.term.scores, tracker.sparse_entries
-    if entries is not None and scores * tracker.all_rows <= LIGHT_ROWS_PER_UNKNOWN * tracker.width:
+    if entries is not None and (
+        scores == 1 or scores * tracker.all_rows <= LIGHT_ROWS_PER_UNKNOWN * tracker.width
+    ):
         return entries <= scores * LIGHT_ENTRIES
     return scores == 1 and tracker.width <= LIGHT_ENTRIES
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.step.subproblem import Step
-from cvx_sa.algorithms.stored import outcome
+from cvx_sa.algorithms.stored import outcome, whole_path
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.compact import Compact
 from cvx_sa.algorithms.stored.descent import Descent
@@ -80,6 +80,7 @@ class Search:
         self.centre: Centre | None = None  # the same, once it is folded on all rows
         self.proposal: Proposal | None = None  # the latest on all rows
         self.guide: Guide | None = None  # for the next solve
+        self._has_followed = False  # the whole path
 
     def run(self, previous: Result | None, inspect: Inspection | None = None) -> Result:
         """`inspect` sees the first metrics of all rows and the point reached, unless an earlier solve did."""
@@ -113,7 +114,9 @@ class Search:
 
     def _through_samples(self) -> Centre:
         """The first centre on all rows."""
-        estimator, stages, settled = self.estimator, self.estimator.stages(), None
+        estimator, settled = self.estimator, None
+        estimator.glimpse()
+        stages = [estimator.stage] if self._wants_whole_path else estimator.stages()
         guess = self.x
         start = self.x = estimator.pin_one_sided(stages, guess)
         for stage in (each for plain in stages for each in run_up(estimator, plain, self.x)):
@@ -198,13 +201,16 @@ class Search:
         return None
 
     def _examine(self, centre: Centre, descent: Descent) -> tuple[Centre, Proposal]:
-        """Gives the judge the evidence at a centre: an earlier proof, balanced ties or a new proposal."""
+        """Gives the judge the evidence at a centre: an old proof, balanced ties, a path or a proposal."""
         judge = self.judge
         judge.note_scale(centre)
         self.centre, self.x = centre, centre.x
-        if (tied := tied_terms(self.estimator, centre)) and not judge.is_solved(centre):
+        tied = [] if self._wants_whole_path else tied_terms(self.estimator, centre)
+        if tied and not judge.is_solved(centre):
             centre = self.centre = resolve_ties(judge, centre, tied)
             self.proposal = judge.proof
+        if self._wants_whole_path and not judge.is_solved(centre):
+            centre = self._along_the_whole_path(centre)
         if not judge.is_solved(centre):
             self.proposal = descent.propose(centre, judge.accuracy(centre))
             centre = self.centre = self.proposal.centre
@@ -212,6 +218,27 @@ class Search:
         proposal = cast(Proposal, self.proposal)
         self._record(centre, proposal, judge.gap(centre))
         return centre, proposal
+
+    @property
+    def _wants_whole_path(self) -> bool:
+        return not self._has_followed and whole_path.is_best(self.estimator)
+
+    def _along_the_whole_path(self, centre: Centre) -> Centre:
+        """Its end with a proof, or else the best point on it."""
+        least, self._has_followed = centre.objective, True
+
+        def reached(x: Array, objective: float) -> None:
+            nonlocal least
+            if objective < least:
+                self.x, self.centre, least = x, None, objective
+
+        for tracker in self.estimator.trackers:
+            tracker.approaching = False
+        if proof := whole_path.WholePath(self.estimator, centre.x, self.tol or 1e-12).follow(reached):
+            self.judge.hear(proof)
+            self.proposal, self.centre, self.x = proof, proof.centre, proof.centre.x
+        self.centre = self.centre or self.estimator.restart(self.x)
+        return self.centre
 
     @property
     def _runs_to_a_budget(self) -> bool:

@@ -1,0 +1,143 @@
+"""An interior path through all rows of some sums of hinges, for where live rows would have to be many.
+
+It takes about twenty steps, whether rows tie in crowds or their categories differ in spread, and it holds
+one number for each row. The small part stays exact in every step.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from cvx_sa.algorithms.step.subproblem import Local, Step, solve_subproblem
+from cvx_sa.algorithms.stored.centre import CANCELLATION, Prices
+from cvx_sa.algorithms.stored.corners import Corners, Trial
+from cvx_sa.algorithms.stored.estimator import Estimator
+from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.algorithms.stored.tracker import Tracker
+from cvx_sa.arrays import Array
+from cvx_sa.ipm.program import Status
+from cvx_sa.losses.piecewise_linear import Hinge
+from cvx_sa.rows.stored import Rows
+
+LEAST_WIDTH = 32  # narrower live rows are cheap, by pivots or in groups
+ROWS_PER_LIVE_ROW = 12  # up to which the path costs less than a few rounds of them
+PASSES = 200  # that a budget must have left
+FIRST_MU, LEAST_MU = 0.5, 1e-12  # an optimum of zero needs less, and is left to live rows
+CUT = 100  # the factor by which a cut of μ aims to divide the bias
+CENTRED = 0.5  # the largest decrease, as a share of the bias, after which μ is cut
+SHORTER = np.array([0.5, 0.25, 0.1, 0.03, 0.003])
+SUFFICIENT = 1e-4
+MAX_STEPS = 60
+
+
+def is_best(estimator: Estimator) -> bool:
+    trackers, rows = estimator.trackers, sum(tracker.all_rows for tracker in estimator.trackers)
+    has_room = estimator.monitor.rows_left >= PASSES * rows
+    return has_room and all(map(_suits, trackers)) and any(map(_defeats_live_rows, trackers))
+
+
+def _suits(tracker: Tracker) -> bool:
+    term = tracker.original
+    is_plain = isinstance(term.loss, Hinge) and term.bound is None
+    return is_plain and tracker.width >= LEAST_WIDTH and cast(Rows, term.rows).is_at_hand
+
+
+def _defeats_live_rows(tracker: Tracker) -> bool:
+    """They would hold a crowd of ties, or have grown to be all rows, or would misjudge small categories."""
+    holds_all = tracker.keeps_all_live(tracker.all_rows)
+    if tracker.keeps_ties or tracker.effort > 1:
+        return tracker.keeps_ties or holds_all
+    return tracker.is_sparse and not holds_all and tracker.all_rows <= ROWS_PER_LIVE_ROW * tracker.live_rows
+
+
+class WholePath:
+    def __init__(self, estimator: Estimator, x: Array, tol: float):
+        self.estimator, self.small, self.tol = estimator, estimator.small, tol
+        self.sums = [Corners(term, x, estimator) for term in estimator.model.terms]
+        self.x, self.mu = x, FIRST_MU
+        self._last_cut: tuple[float, float] | None = None  # μ and the bias before it
+
+    def follow(self, reached: Callable[[Array, float], None]) -> Proposal | None:
+        """The proof that its end is optimal. None if it stalls. `reached` hears each point's objective."""
+        step, monitor = None, self.estimator.monitor
+        for _ in range(MAX_STEPS):
+            locals_, biases = zip(*(each.local(self.x, self.mu) for each in self.sums), strict=True)
+            (objective, allowed), bias = self._objective(locals_), sum(biases)
+            reached(self.x, objective)
+            monitor.record(
+                objective, np.inf, self.small.violation(self.x), self.mu, self.estimator.stage.size
+            )
+            accuracy = min(0.1 * self.tol, 1e-9), max(0.01 * allowed, 1e-5 * bias)
+            step = solve_subproblem(self.small, self.x, locals_, *accuracy, step)
+            if step.status not in (Status.OPTIMAL, Status.INACCURATE) or self.mu < LEAST_MU or not allowed:
+                return None
+            had_duals = any(each.duals.any() for each in self.sums)
+            trials = [each.follow(self.x, step.x - self.x, self.mu) for each in self.sums]
+            slack = sum(map(partial(self._slack, step), self.sums, locals_, trials))
+            if (gap := slack + step.change - step.least_change) <= allowed and step.status == Status.OPTIMAL:
+                return self._proof(step, gap)
+            change = self._own_change(step.x) + sum(trial.change for trial in trials)
+            if change <= SUFFICIENT * step.change + 1e-3 * allowed:
+                self.x = step.x
+                if -step.change < CENTRED * bias and bias > allowed / 2:
+                    self._cut(bias, min(CUT, 4 * bias / allowed))
+            elif not self._backtrack(step) and not had_duals:
+                return None
+        return None
+
+    def _objective(self, locals_: Sequence[Local]) -> tuple[float, float]:
+        """With the gap that it allows."""
+        own = self.small.objective(self.x)
+        objective = own + sum(local.value for local in locals_)
+        magnitude = abs(own) + sum(local.magnitude for local in locals_)
+        return objective, self.tol * max(abs(objective), CANCELLATION * magnitude)
+
+    def _own_change(self, x: Array) -> float:
+        return self.small.objective(x) - self.small.objective(self.x)
+
+    def _slack(self, step: Step, corners: Corners, local: Local, trial: Trial) -> float:
+        """The duals balance the small part's if they give the model's gradient. Clipped, they may not."""
+        term = corners.term
+        modelled = local.gradient + local.hessian @ (term.coefficients @ (step.x - self.x))
+        residual = np.abs(modelled - trial.gradient)
+        is_balanced = (residual <= 0.1 * self.tol * corners.sizes).all()
+        return trial.slack + residual @ np.abs(term.theta(step.x)) if is_balanced else np.inf
+
+    def _cut(self, bias: float, factor: float) -> None:
+        """The bias falls as μ² where no rows tie, and as μ where many do."""
+        mu, before = self._last_cut or (self.mu * np.e, bias * np.e**2)
+        power = np.clip(np.log(before / bias) / np.log(mu / self.mu), 1, 2)
+        self._last_cut, self.mu = (self.mu, bias), self.mu / factor ** (1 / power)
+
+    def _backtrack(self, step: Step) -> bool:
+        """If no share of the step will do, the duals return to 0, where the model is an upper bound."""
+        move = step.x - self.x
+        changes = np.array([self._own_change(self.x + length * move) for length in SHORTER])
+        changes += sum(each.changes(self.x, move, self.mu, SHORTER) for each in self.sums)
+        if len(lengths := SHORTER[changes <= SUFFICIENT * SHORTER * step.change]):
+            self.x = self.x + lengths[0] * move
+            return True
+        for each in self.sums:
+            each.duals[:] = 0.0
+        return False
+
+    def _proof(self, step: Step, gap: float) -> Proposal:
+        centre, step = (
+            self.estimator.evaluate(step.x, live=False),
+            replace(step, change=0.0, least_change=-gap),
+        )
+        slopes = {k: (1 + each.duals) / 2 for k, each in enumerate(self.sums)}
+        return Proposal(
+            centre,
+            {},
+            step,
+            Prices(),
+            gap,
+            sound=True,
+            guesses_density=False,
+            conclusive=False,
+            slopes=slopes,
+        )

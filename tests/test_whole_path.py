@@ -1,0 +1,110 @@
+"""The interior path through all rows, against exact solvers and the optimality conditions."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+from cvx_sa import SA_IPM
+from cvx_sa.algorithms.stored import whole_path
+
+TIGHT = {"solver": cp.CLARABEL, "tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-11}
+
+
+@pytest.fixture
+def proofs(monkeypatch):
+    found, follow = [], whole_path.WholePath.follow
+    monkeypatch.setattr(
+        whole_path.WholePath, "follow", lambda *given: found.append(follow(*given)) or found[-1]
+    )
+    return found
+
+
+@pytest.fixture
+def forced(monkeypatch, proofs):
+    monkeypatch.setattr(whole_path, "LEAST_WIDTH", 0)
+    monkeypatch.setattr(whole_path, "_defeats_live_rows", lambda tracker: True)
+    return proofs
+
+
+def panel(rows, levels, seed=0):
+    """One covariate, two factors, and a response whose spread differs a thousandfold between categories."""
+    rng = np.random.default_rng(seed)
+    first, second = rng.integers(levels, size=(2, rows))
+    X = np.c_[rng.normal(size=rows), np.eye(levels)[first], np.eye(levels)[second, 1:]]
+    return X, np.geomspace(1, 1000, levels)[first] * rng.lognormal(size=rows) + X[:, 0]
+
+
+X, Y = panel(400, 5)
+LABELS, WEIGHTS = np.sign(Y - np.median(Y)), np.arange(400) % 4
+MODELS = {
+    "weighted median": lambda w: (WEIGHTS @ cp.abs(X @ w - Y), []),
+    "lasso": lambda w: (cp.norm1(X @ w - Y) + 20 * cp.norm1(w), []),
+    "box and budget": lambda w: (cp.norm1(X @ w - Y), [w >= 0, w <= 100, cp.sum(w) == 300]),
+    "ball": lambda w: (cp.sum(cp.pos(1 - cp.multiply(LABELS, X @ w))), [cp.norm(w) <= 1]),
+    "ties": lambda w: (cp.mean(cp.pos(1 - cp.multiply(LABELS, X @ w))) + 1e-4 * cp.sum_squares(w), []),
+    "two hinges": lambda w: (cp.cvar(cp.abs(X @ w - Y), 0.8), []),
+    "tiny": lambda w: (1e-12 * cp.norm1(X @ w - Y), []),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_gap_bounds_the_distance_from_an_exact_solver(name, forced):
+    objective, constraints = MODELS[name](cp.Variable(10))
+    problem, unit = cp.Problem(cp.Minimize(objective), constraints), 1e-12 if name == "tiny" else 1.0
+    ours, gap = problem.solve(solver=SA_IPM), problem.solver_stats.extra_stats.gap
+    assert problem.status == cp.OPTIMAL and forced[0] and gap <= 1e-8 * ours
+    assert ours == pytest.approx(objective.value, rel=1e-9)
+    duals = [constraint.dual_value for constraint in constraints]
+    exact = unit * cp.Problem(cp.Minimize(objective / unit), constraints).solve(**TIGHT)
+    assert -1e-9 * ours <= ours - exact <= gap + 1e-10 * ours
+    for dual, constraint in zip(duals, constraints, strict=True):
+        assert dual == pytest.approx(constraint.dual_value, rel=1e-3, abs=1e-3)
+
+
+@pytest.mark.parametrize("held", [np.asarray, sp.csr_array])
+def test_a_quantile_of_many_small_categories_has_duals_that_prove_it(held, proofs):
+    table, y = panel(9000, 45)
+    w, above, below = cp.Variable(90), cp.Variable(9000, nonneg=True), cp.Variable(9000, nonneg=True)
+    fit = held(table) @ w + above - below == y
+    problem = cp.Problem(cp.Minimize(0.9 * cp.sum(above) + 0.1 * cp.sum(below)), [fit])
+    problem.solve(solver=SA_IPM)
+    slopes = -fit.dual_value
+    assert problem.status == cp.OPTIMAL and proofs[0]
+    assert slopes.min() >= -0.1 - 1e-12 and slopes.max() <= 0.9 + 1e-12
+    assert slopes @ table == pytest.approx(0, abs=1e-6)
+    assert slopes @ y == pytest.approx(problem.value, rel=1e-8)
+
+
+def test_an_optimum_of_zero_is_left_to_live_rows(forced):
+    truth, w = np.arange(10.0), cp.Variable(10)
+    problem = cp.Problem(cp.Minimize(cp.norm1(X @ w - X @ truth)))
+    problem.solve(solver=SA_IPM)
+    assert forced and problem.status == cp.OPTIMAL and w.value == pytest.approx(truth, abs=1e-9)
+
+
+def test_an_unbounded_model_says_so(forced):
+    w = cp.Variable(10)
+    problem = cp.Problem(cp.Minimize(cp.sum(cp.pos(X @ w - Y)) + w[1]))
+    problem.solve(solver=SA_IPM)
+    assert forced == [None] and problem.status == cp.UNBOUNDED
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_callback_gets_the_best_point_so_far(forced):
+    objective = cp.norm1(X @ cp.Variable(10) - Y)
+    problem = cp.Problem(cp.Minimize(objective))
+    problem.solve(solver=SA_IPM, callback=lambda record: record.iteration == 6)
+    history = problem.solver_stats.extra_stats.history
+    assert problem.status == cp.USER_LIMIT and len(history) == 6
+    assert objective.value == pytest.approx(min(record.objective for record in history), rel=1e-12)
+
+
+def test_threads_and_warm_starts_do_not_change_the_answer(forced):
+    table, y = panel(70_000, 3)
+    w, penalty = cp.Variable(6), cp.Parameter(nonneg=True, value=10.0)
+    problem = cp.Problem(cp.Minimize(cp.norm1(table @ w - y) + penalty * cp.norm1(w)))
+    cold = [problem.solve(solver=SA_IPM, threads=threads, warm_start=False) for threads in (1, 2)]
+    for penalty.value in 1000.0, 10.0:
+        problem.solve(solver=SA_IPM)
+    assert all(forced) and cold[0] == cold[1] == pytest.approx(problem.value, rel=1e-8)
