@@ -123,8 +123,7 @@ class Chunk:
         values, slopes = self.term.loss.value_and_slope(z)
         if _is(self.tilt, 0.0):
             return self.weight * values, self.weight * slopes
-        values = self.weight * values
-        values += (self.tilt * z).sum(axis=0) if z.ndim == 2 else self.tilt * z
+        values = self.term.loss.tilted_value(z, values, self.weight, self.tilt)
         return values, self.term.loss.tilted(slopes, self.weight, self.tilt)
 
     def balancing_slopes(self) -> Array:

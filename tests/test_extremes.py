@@ -135,7 +135,10 @@ def beside_a_fit(name, rows, share):
     ("name", "rows", "share"),
     [(name, 10, 1) for name in FAR if name != "thin wedge"]
     + [(name, 200, 0) for name in ("chain", "chain of equations", "reciprocal", "log")]
-    + [(name, 200, 1) for name in ("chain", "chain of limits", "exp", "log", "root", "big and small")],
+    + [
+        (name, 200, 1)
+        for name in ("chain", "chain of limits", "exp", "log", "root", "big and small", "square")
+    ],
 )
 def test_a_far_part_and_a_fit_do_not_hide_one_another(name, rows, share):
     problem, expected = beside_a_fit(name, rows, share)
@@ -143,13 +146,6 @@ def test_a_far_part_and_a_fit_do_not_hide_one_another(name, rows, share):
     assert problem.status == cp.OPTIMAL
     for each in problem.constraints:
         assert np.all(np.abs(each.residual) <= 1e-6 * np.abs(each.args[0].value))
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_step_that_rounds_a_constant_away_promises_nothing():
-    problem, _ = beside_a_fit("square", 200, 1)
-    problem.solve(solver=SA_IPM)
-    assert problem.status == cp.OPTIMAL_INACCURATE
 
 
 @pytest.mark.parametrize("rows", [20, 2000])

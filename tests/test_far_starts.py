@@ -58,3 +58,32 @@ def test_a_new_limit_does_not_throw_the_scores_of_raw_columns(limit):
 @pytest.mark.parametrize("seed", [1500170, 1500308])
 def test_a_budget_of_a_million_does_not_start_from_the_least_variance(seed):
     assert judge_realistic(seed).solved
+
+
+@pytest.mark.parametrize("penalty", [cp.norm, cp.sum_squares])
+@pytest.mark.parametrize("loss", [cp.sum_squares, cp.norm, cp.norm1, cp.norm_inf])
+def test_a_budget_is_not_met_through_a_huge_column(loss, penalty):
+    """The huge column's coefficient is too small to count in the budget or the penalty."""
+    (X, y), w = table(200), cp.Variable(3)
+    exact = cp.Problem(cp.Minimize(loss(X @ w - y) + penalty(w[1:])), [cp.sum(w[1:]) == 1])
+    problem = cp.Problem(cp.Minimize(loss(X * [1e18, 1, 1] @ w - y) + penalty(w)), [cp.sum(w) == 1])
+    expected = exact.solve(solver=cp.CLARABEL)
+    assert problem.solve(solver=SA_IPM, warm_start=False) == pytest.approx(expected, rel=1e-7)
+
+
+def test_steps_end_once_the_objective_is_below_its_floor():
+    assert judge_realistic(800224, max_passes=20).solved
+
+
+def test_a_faint_ridge_holds_separable_classes():
+    """The loss is 1e-10 of the scores that cancel in it. The optimum is checked by its gradient."""
+    (X, _), W, ridge = table(100), cp.Variable((3, 3)), 1e-15
+    X = X + 2 * (labels := np.eye(3)[X.argmax(axis=1)])
+    losses = cp.log_sum_exp(X @ W, axis=1) - cp.sum(cp.multiply(labels, X @ W), axis=1)
+    problem = cp.Problem(cp.Minimize(cp.mean(losses) + ridge * cp.sum_squares(W)))
+    problem.solve(solver=SA_IPM)
+    scores = X @ W.value
+    others = np.exp(scores - scores.max(axis=1, keepdims=True)) * (1 - labels)
+    slopes = others - labels * others.sum(axis=1, keepdims=True)
+    assert problem.status == cp.OPTIMAL
+    assert X.T @ slopes / len(X) / ridge == pytest.approx(-2 * W.value, abs=1e-2)

@@ -42,7 +42,7 @@ def fit(name, rows, sizes, weights):
     return cp.Problem(objective, [left <= right for left, right in limits])
 
 
-@pytest.mark.parametrize("rows", [12])
+@pytest.mark.parametrize("rows", [12, 400])
 @pytest.mark.parametrize(
     ("sizes", "weights"),
     [

@@ -132,16 +132,16 @@ def test_one_row_against_its_category_gives_it_a_minimiser(weight):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("least", "status"), [(1e3, cp.OPTIMAL), (1e7, cp.OPTIMAL_INACCURATE)])
-def test_a_held_tail_is_no_optimum_beside_a_cone_that_rounds_off_its_constants(least, status):
+@pytest.mark.parametrize("least", [1e3, 1e7])
+def test_a_held_tail_is_an_optimum_beside_a_huge_square(least):
     rng, w, t = np.random.default_rng(0), cp.Variable(3), cp.Variable()
     X = np.c_[rng.normal(size=(500, 2)), np.arange(500) < 10]
     y = np.where(X[:, 2], 1, np.sign(X[:, 0] + rng.logistic(size=500)))
     loss = cp.Minimize(cp.mean(cp.logistic(-cp.multiply(y, X @ w))))
     expected = cp.Problem(loss, [cp.abs(w) <= 50]).solve(solver=cp.CLARABEL)
-    problem = cp.Problem(loss, [cp.abs(w) <= 50, cp.square(t) <= cp.Variable(), t >= least])
+    problem = cp.Problem(loss, [cp.abs(w) <= 50, cp.square(t) <= (above := cp.Variable()), t >= least])
     assert problem.solve(solver=SA_IPM, warm_start=False) == pytest.approx(expected, rel=1e-7)
-    assert problem.status == status
+    assert problem.status == cp.OPTIMAL and above.value >= (1 - 1e-8) * least**2
 
 
 def test_separation_is_named_beside_row_constraints_that_bind():

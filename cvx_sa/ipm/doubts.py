@@ -48,13 +48,3 @@ def lost_costs(program: Program, solution: Solution, tol: float, gap: float | No
     # Near an optimum of zero, the slopes of squares are dust as well.
     is_clear = abs(solution.objective - solution.dual_objective) < share * abs(solution.objective)
     return lost & (p.q[lost].any() or is_clear and slopes[lost].any())
-
-
-def rounds_off_constants(program: Program, x: Array) -> bool:
-    """CVXPY writes ‖v‖² <= ct as a cone that starts with t + c and t − c. A step from a huge t has no c."""
-    cones, moved = program.cones, program.G @ x
-    first = cones.starts()[cones.zero + cones.nonneg :][np.flatnonzero(np.array(cones.soc) > 2)]
-    first = first[moved[first] == moved[first + 1]]
-    given, seen = (h[first] - h[first + 1] for h in (program.h, program.h - moved))
-    is_lost = (np.abs(seen - given) > 1e-6 * np.abs(given)) | (np.abs(given) < 1e-14 * np.abs(moved[first]))
-    return bool(is_lost[given != 0].any())

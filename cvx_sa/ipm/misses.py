@@ -52,6 +52,8 @@ class Misses:
         terms, noise = np.abs(self.h) + sizes @ np.abs(point), sizes @ self.noise
 
         def failing(swept: Array) -> Array:
+            if swept is point:
+                return self.rows
             has_trace = sizes @ np.abs(swept - point) > share * terms + noise
             has_trace &= np.abs(self.h) + sizes @ np.abs(swept) > noise
             is_missed = self._missed(swept, np.where(self.rows, self.tol, share))
@@ -74,20 +76,24 @@ class Misses:
             return fails
         excess, starts = cones.excess(slack)[linear:], cones.starts()[linear:]
         outside = excess > np.maximum.reduceat(tol * terms + noise, starts)
-        if excess.any():
-            z = cones.normals(slack)
-            own = np.abs(z @ program.h) + abs(z @ program.G) @ np.abs(x)
+        if excess[~outside].any():
             # A step's cones are balanced, and the tangents of some have no terms but the step itself.
-            rounding = ROUNDING if program.origin is None else tol
-            outside |= -(z @ slack) > CURVED_SHARE * tol[starts] * own + abs(z) @ (rounding * terms + noise)
+            z, rounding = cones.normal(slack), ROUNDING if program.origin is None else tol
+            errors = np.add.reduceat(-z * slack - np.abs(z) * (rounding * terms + noise), starts)
+            if (errors[~outside] > 0).any():
+                z = cones.apart(z)
+                own = np.abs(z @ program.h) + abs(z @ program.G) @ np.abs(x)
+                outside |= errors > CURVED_SHARE * tol[starts] * own
         return np.append(fails, outside).repeat(cones.sizes())
 
     def _has_room(self, swept: Array, share: float) -> Array:
         """For each row, whether its constraint is now slack, and so has a side that is more than dust."""
-        program, cones = self.measured, self.program.cones
+        program, cones, starts = self.measured, self.program.cones, self.program.cones.starts()
         slack, terms = program.h - program.G @ swept, np.abs(program.h) + abs(program.G) @ np.abs(self.point)
-        room = np.append(slack[: cones.zero + cones.nonneg], cones.normals(slack) @ slack)
-        return (room > share * np.maximum.reduceat(terms, cones.starts())).repeat(cones.sizes())
+        z = cones.normal(slack)
+        z[: cones.zero + cones.nonneg] = 1
+        room = np.add.reduceat(z * slack, starts)
+        return (room > share * np.maximum.reduceat(terms, starts)).repeat(cones.sizes())
 
 
 def loses_constraints(program: Program, x: Array, tol: float, forgiving: bool = False) -> bool:

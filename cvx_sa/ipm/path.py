@@ -6,7 +6,7 @@ import numpy as np
 
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.cleaning import binding, guess_places, snap
-from cvx_sa.ipm.deadline import is_overdue, within  # noqa: F401
+from cvx_sa.ipm.deadline import is_overdue
 from cvx_sa.ipm.embedding import advance, start, towards_feasibility
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT

@@ -68,12 +68,18 @@ class Cones:
             excess[members] = family.excess(s[rows])
         return excess
 
-    def normals(self, s: Array) -> Matrix:
-        """A row for each curved cone, with a z in the dual cone. If s is outside, zᵀs is usually negative."""
-        z, linear = np.zeros(len(s)), self.zero + self.nonneg
+    def normal(self, s: Array) -> Array:
+        """For each curved cone, a z in the dual cone. If s is outside, zᵀs is usually negative."""
+        z = np.zeros(len(s))
         for _, rows, family in self._families():
             z[rows] = family.normal(s[rows])
-        return sp.csr_array((z, np.arange(len(s)), np.append(self.starts(), len(s))))[linear:]
+        return z
+
+    def apart(self, z: Array) -> Matrix:
+        """A row for each curved cone, with its own part of z."""
+        return sp.csr_array((z, np.arange(len(z)), np.append(self.starts(), len(z))))[
+            self.zero + self.nonneg :
+        ]
 
     def starts(self) -> Array:
         sizes = self.sizes()
@@ -179,7 +185,7 @@ class Program:
             pairs.append((excess, np.maximum.reduceat(scales, self.cones.starts())))
             if excess[self.cones.zero + self.cones.nonneg :].any():
                 # A cone's large entries can hide a small one. Its tangent is a constraint with its own terms.
-                z = self.cones.normals(slack)
+                z = self.cones.apart(self.cones.normal(slack))
                 beyond_rounding = -(z @ slack) - ROUNDING * (abs(z) @ scales)
                 pairs.append((beyond_rounding, np.abs(z @ self.h) + abs(z @ self.G) @ sizes))
         excess, scale = map(np.concatenate, zip(*pairs, strict=True))

@@ -63,6 +63,12 @@ class Loss(ABC):
     def value_and_slope(self, z: Array) -> tuple[Array, Array]:
         return self.value(z), self.slope(z)
 
+    def tilted_value(self, z: Array, values: Array, weight: Array | float, tilt: Array | float) -> Array:
+        """Each row's share of a term, from this loss's values."""
+        total = weight * values
+        total += (tilt * z).sum(axis=0) if z.ndim == 2 else tilt * z
+        return total
+
     def tilted(self, slopes: Array, weight: Array | float, tilt: Array | float) -> Array:
         """A term's derivatives in the scores, from this loss's."""
         return weight * slopes + tilt

@@ -6,6 +6,7 @@ from cvx_sa.arrays import Array
 from cvx_sa.losses.base import Curvature, FusedLoss
 
 NEAR_ONE = 0.999
+CANCELLED = 1e-4  # of the values without their tilts
 
 
 class Covariance(Curvature):
@@ -30,6 +31,16 @@ class LogSumExp(FusedLoss):
         total = shares.sum(axis=0)
         shares /= total
         return largest + np.log(total), shares
+
+    def tilted_value(self, z: Array, values: Array, weight: Array | float, tilt: Array | float) -> Array:
+        """Where the classes are all but separated, the largest score must cancel its tilt exactly."""
+        total = super().tilted_value(z, values, weight, tilt)
+        if not abs(total.sum()) < CANCELLED * np.abs(weight * values).sum():
+            return total
+        below = z - (largest := z.max(axis=0))
+        others = np.exp(below).sum(axis=0, where=below < 0) + ((below == 0).sum(axis=0) - 1)
+        uncancelled = weight + np.broadcast_to(tilt, z.shape).sum(axis=0)
+        return super().tilted_value(below, np.log1p(others), weight, tilt) + uncancelled * largest
 
     def tilted(self, slopes: Array, weight: Array | float, tilt: Array | float) -> Array:
         """Where a share near 1 cancels its tilt, the other shares give back the digits that are lost."""

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix, block, dense
+from cvx_sa.ipm.balancing import balanced_at
 from cvx_sa.ipm.program import Duals, Hinges, Program
 
 DENSE_ENTRIES = 250_000  # below this a sparse matrix costs more to build than it saves
@@ -37,7 +38,9 @@ class Row:
 class Builder:
     def __init__(self, small: Program, centre: Array, sums: int):
         """`sums` is the number of rows that gather terms. They follow the small part's nonnegative rows."""
-        self.small, self.centre = small, centre
+        self.centre = centre
+        # The shift to the centre would round off the smaller base of a lopsided cone.
+        self.small, self._restore = balanced_at(small, centre)
         self.size = small.size
         self.objective = Row(None)
         first = small.cones.zero + small.cones.nonneg
@@ -82,10 +85,10 @@ class Builder:
         nonneg = len(self.sums) + sum(len(constant) for _, constant in self._nonneg)
         total = len(small.h) + nonneg + sum(self._cone_sizes)
         first = small.cones.zero + small.cones.nonneg
-        self.small_rows = np.concatenate([np.arange(first), np.arange(total - len(small.h) + first, total)])
+        self._small_rows = np.concatenate([np.arange(first), np.arange(total - len(small.h) + first, total)])
         # Added second-order cones go before the small part's, so all added rows are adjacent.
-        pieces, h = [(self.small_rows, own, small.G)], np.empty(total)
-        h[self.small_rows] = small.h - small.G @ centre
+        pieces, h = [(self._small_rows, own, small.G)], np.empty(total)
+        h[self._small_rows] = small.h - small.G @ centre
         self._places = []
         for blocks, constant in added:
             rows = np.arange(first, first := first + len(constant))
@@ -113,6 +116,10 @@ class Builder:
             tuple(self.hinges),
             padded(centre, 0.0),
         )
+
+    def small_duals(self, duals: Duals) -> Duals:
+        size = self.small.size
+        return self._restore(Duals(duals.z[self._small_rows], duals.lower[:size], duals.upper[:size]))
 
     def nonneg_duals(self, z: Array, handle: int) -> Array:
         return z[self._places[len(self.sums) + handle]]

@@ -110,7 +110,7 @@ def solve_subproblem(
         solution.x[:size] if solution.status == Status.UNBOUNDED else builder.point(solution.x),
         solution.objective,
         solution.dual_objective,
-        Duals(duals.z[builder.small_rows], duals.lower[:size], duals.upper[:size]),
+        builder.small_duals(duals),
         {bound: float(duals.z[row.index]) for bound, row in rows.items()},
         [None if inverse is None else inverse(duals) for inverse in inverses],
         solution,
@@ -124,4 +124,13 @@ def nearest_feasible(small: Program, x: Array, tol: float, metric: Sequence[Bloc
     for columns, matrix in metric or [(np.arange(small.size), identity(small.size))]:
         builder.add_square(columns, matrix)
     solution = solver.solve(builder.program(with_objective=False), tol=tol)
-    return Step(solution.status, builder.point(solution.x), 0.0, -np.inf, solution.duals, {}, [], solution)
+    return Step(
+        solution.status,
+        builder.point(solution.x),
+        0.0,
+        -np.inf,
+        builder.small_duals(solution.duals),
+        {},
+        [],
+        solution,
+    )

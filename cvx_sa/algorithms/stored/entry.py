@@ -15,14 +15,16 @@ from cvx_sa.algorithms.stored.stages import few_rows
 from cvx_sa.arrays import Array, square
 from cvx_sa.chunk import Chunk
 from cvx_sa.ipm.program import Status
+from cvx_sa.ipm.scaling import typical
 from cvx_sa.losses.base import KinkedLoss
 from cvx_sa.losses.square import Square
-from cvx_sa.model import Model
+from cvx_sa.model import Model, Term
 from cvx_sa.options import STORED_TOL
 from cvx_sa.rows.stored import Rows
 
 GLIMPSE = 32  # rows
-FAR = 10  # a move of the scores; no loss changes its nature over much less, and kinks and squares never do
+FAR = 10  # a move of the scores; no loss changes its nature over much less
+HUGE = 1e6  # times a typical column
 RIDGE = 1e-8  # of each column's own size
 
 
@@ -31,12 +33,20 @@ def entry(model: Model, x: Array) -> Step | None:
     step = projection(model.small, x)
     if step is None or step.status != Status.OPTIMAL:
         return step
-    curved = [term for term in model.terms if not isinstance(term.loss, KinkedLoss | Square)]
-    glimpses = [Chunk(term, cast(Rows, term.rows).slice(0, GLIMPSE)) for term in curved]
-    moves = [np.abs(each.moves((each.term.coefficients @ (step.x - x))[None])).mean() for each in glimpses]
-    if not FAR < max(moves, default=0.0) < np.inf:
-        return step
-    return _moving_scores_least(model, x) or step
+    is_far = any(_throws_scores(term, step.x - x) for term in model.terms)
+    return (_moving_scores_least(model, x) if is_far else None) or step
+
+
+def _throws_scores(term: Term, move: Array) -> bool:
+    """Kinks and squares mind only the move of a huge column, beside which the others are rounded off."""
+    glimpse, move = Chunk(term, cast(Rows, term.rows).slice(0, GLIMPSE)), term.coefficients @ move
+    distance = np.abs(glimpse.moves(move[None])).mean()
+    if not FAR < distance < np.inf:
+        return False
+    if not isinstance(term.loss, KinkedLoss | Square):
+        return True
+    sizes = np.ones(glimpse.count) @ abs(glimpse.jacobians()[0]) / glimpse.count
+    return bool(distance > HUGE * typical(sizes) * np.abs(move).max())
 
 
 def _moving_scores_least(model: Model, x: Array) -> Step | None:

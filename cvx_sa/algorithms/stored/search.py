@@ -28,7 +28,7 @@ from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
 from cvx_sa.algorithms.stored.verdicts import OUT_OF_BUDGET, Verdicts
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
-from cvx_sa.ipm.path import within
+from cvx_sa.ipm.deadline import within
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model
 from cvx_sa.options import STORED_TOL, Options

@@ -7,7 +7,7 @@ from cvx_sa.algorithms.monitor import Monitor
 from cvx_sa.algorithms.step.subproblem import Step, nearest_feasible
 from cvx_sa.arrays import Array
 from cvx_sa.ipm import solver
-from cvx_sa.ipm.path import within
+from cvx_sa.ipm.deadline import within
 from cvx_sa.ipm.program import Program, Solution, Status
 from cvx_sa.options import STORED_TOL
 from cvx_sa.report import Result

@@ -10,6 +10,7 @@ from cvx_sa.algorithms.stored.floor import floor
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.resolution import least_move
 from cvx_sa.algorithms.stored.tracker import Tracker
+from cvx_sa.ipm.misses import loses_constraints
 from cvx_sa.model import Term
 
 SAFETY = 3.0  # a Newton estimate can be half the true gap, and a sampled Hessian 35 to 60% too large
@@ -65,10 +66,13 @@ class Judge:
             self._has_stumbled, self._least_move = True, least_move(self.estimator, centre.x)
 
     def is_solved(self, centre: Centre) -> bool:
-        return (
-            bool(self.tol)
-            and self.gap(centre) <= self.tolerance(centre)
-            and self.residual(centre) <= self.tol
+        return bool(self.tol) and self.gap(centre) <= self.tolerance(centre) and self.is_feasible(centre)
+
+    def is_feasible(self, centre: Centre) -> bool:
+        """A residual has a floor, below which a small constraint may be lost beside large unknowns."""
+        small = centre.small
+        return self.residual(centre) <= self.tol and not loses_constraints(
+            small, centre.x, self.tol, forgiving=small.is_polyhedral
         )
 
     def is_close(self, centre: Centre) -> bool:
@@ -118,7 +122,7 @@ class Judge:
         if proof is None:
             return np.inf
         if self.is_on_floor(centre):
-            return abs(centre.objective - self._floor)
+            return max(centre.objective - self._floor, 0.0)
         if self._lower > -np.inf:
             fall = -proof.step.least_change if proof.centre is centre else np.inf
             # An earlier bound is only as exact as the objective was then, and may even lie above this one.
@@ -160,7 +164,8 @@ class Judge:
         return self._floor > -np.inf
 
     def is_on_floor(self, centre: Centre) -> bool:
-        return self.has_floor and abs(centre.objective - self._floor) <= self.tolerance(centre)
+        """It can be below, by what the residuals allow."""
+        return self.has_floor and centre.objective - self._floor <= self.tolerance(centre)
 
     def strained(self, centre: Centre) -> bool:
         return any(

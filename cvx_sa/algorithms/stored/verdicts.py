@@ -15,7 +15,6 @@ from cvx_sa.algorithms.stored.rays import escape, falls_without_limit
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.tails import gap_by_tangents, is_at_bottom, is_endless
 from cvx_sa.arrays import Array
-from cvx_sa.ipm.doubts import rounds_off_constants
 from cvx_sa.ipm.program import Status
 from cvx_sa.report import Result
 
@@ -53,7 +52,7 @@ class Verdicts:
         if step.status == Status.UNBOUNDED and not is_doubtful:
             return self.unless_feasible() or outcome.unbounded(judge.estimator, step.x, step.duals)
         is_creeping = proposal.decrease < np.inf and ratio > SLOW and judge.strained(centre)
-        if is_creeping and judge.residual(centre) <= judge.tol:
+        if is_creeping and judge.is_feasible(centre):
             return self._endless_fall(centre, proposal, steps, ratio)
         return None
 
@@ -61,8 +60,6 @@ class Verdicts:
         tails = self.judge.estimator.one_sided
         if tails and tails.is_endless(centre, proposal.prices, self.judge.tolerance(centre)):
             return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
-        if centre.small.cones.soc and rounds_off_constants(centre.small, centre.x):
-            return self.result(Status.INACCURATE, centre, proposal, ROUNDED)
         return self.result(Status.OPTIMAL, centre, proposal)
 
     def _endless_fall(self, centre: Centre, proposal: Proposal, steps: int, ratio: float) -> Result | None:
