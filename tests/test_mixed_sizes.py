@@ -70,8 +70,9 @@ def test_a_stiff_tiny_part_does_not_widen_the_gap():
 
     def least(small, large, solver):
         scores = X[:, :3] * (1e-13 / small) @ x + X[:, 3:] / large @ w
-        objective = cp.sum_squares(scores - target) + 1e-13 * cp.sum_squares(x / small)
+        objective = cp.sum_squares(scores - target) / 12 + 1e-13 * cp.sum_squares(x / small)
         limits = [cp.norm(x[1:]) <= x[0], cp.sum(cp.exp(w / large)) <= 2.5, cp.norm_inf(w) <= 3 * large]
+        limits.append(1e-13 * cp.sum(x) / small + cp.sum(w) / large <= 0.2)
         return cp.Problem(cp.Minimize(objective), limits).solve(solver=solver)
 
     assert least(1e-7, 1e6, SA_IPM) == pytest.approx(least(1.0, 1.0, cp.CLARABEL), rel=1e-7)
