@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cvx_sa import SA_IPM
+from cvx_sa.ipm import attempt
 
 MIX = np.random.default_rng(0).normal(size=(4, 3))
 
@@ -76,3 +77,17 @@ def test_a_stiff_tiny_part_does_not_widen_the_gap():
         return cp.Problem(cp.Minimize(objective), limits).solve(solver=solver)
 
     assert least(1e-7, 1e6, SA_IPM) == pytest.approx(least(1.0, 1.0, cp.CLARABEL), rel=1e-7)
+
+
+@pytest.mark.parametrize("seed", [0, 8])
+def test_a_cone_that_vanishes_costs_no_exact_zero(seed, monkeypatch):
+    rng, w = np.random.default_rng(seed), cp.Variable(12)
+    X = rng.normal(size=(20, 12))
+    errors = X @ w - X[:, :4] @ rng.normal(size=4) - rng.normal(size=20)
+    objective = cp.Minimize(cp.sum_squares(errors) / 20 + 0.3 * cp.norm1(w))
+    problem = cp.Problem(objective, [cp.norm(w) <= 0.5, cp.norm(w[6:9]) <= w[9]])
+    problem.solve(solver=SA_IPM)
+    is_zero = w.value == 0
+    monkeypatch.setattr(attempt, "DUSTING_STEPS", 0)
+    problem.solve(solver=SA_IPM, warm_start=False)
+    assert is_zero[w.value == 0].all()

@@ -53,6 +53,9 @@ class Attempt:
             is_dusty = step < DUSTING_STEPS and self.program.origin is None and attempt._misses.rows.any()
             if not (is_dusty or attempt.is_lacking) or is_overdue() or not (found := self.path.mend()):
                 break
+            holds = self.program.holds
+            if not attempt.is_lacking and (holds(attempt.found.x) & ~holds(found.x)).any():
+                break  # exact zeros are worth more
             attempt = Attempt(self.path, found)
         return attempt
 
