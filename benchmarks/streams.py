@@ -2,7 +2,8 @@
 
     python -m benchmarks.streams [risk] [coverage] [throughput]
 
-The rows are Gaussian, so each true risk has a closed form and each true optimum is known.
+Each true optimum is known. Gaussian rows have a risk in closed form, and other rows are drawn with
+replacement from a table, which is solved whole.
 """
 
 import itertools
@@ -19,10 +20,24 @@ import numpy as np
 from scipy.special import expit
 from scipy.stats import norm
 
-from cvx_sa import SA_IPM, Stream, chance, expectation, sample_average
+from benchmarks.datasets import Variant, dataset
+from cvx_sa import SA_IPM, Stream, chance, data, expectation, sample_average
+from cvx_sa.options import STREAM_TOL
 
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(80)
 WEIGHTS = WEIGHTS / WEIGHTS.sum()
+
+#: Objectives in the scores z, the targets y, the coefficients w, a threshold t and a mean over rows.
+LOSSES = {
+    "absolute": lambda z, y, w, t, mean: mean(cp.abs(z - y)),
+    "quantile": lambda z, y, w, t, mean: mean(cp.maximum(0.9 * (y - z), 0.1 * (z - y))),
+    "CVaR": lambda z, y, w, t, mean: t + 10 * mean(cp.pos(cp.abs(z - y) - t)),
+    "SVM": lambda z, y, w, t, mean: mean(cp.pos(1 - cp.multiply(y, z))) + 0.01 * cp.sum_squares(w),
+    "squares": lambda z, y, w, t, mean: mean(cp.square(z - y)),
+    "Huber": lambda z, y, w, t, mean: mean(cp.huber(z - y)),
+    "logistic": lambda z, y, w, t, mean: mean(cp.logistic(-cp.multiply(y, z))),
+}
+KINKED, CLASSIFIERS = ("absolute", "quantile", "CVaR", "SVM"), ("SVM", "logistic")
 
 
 @dataclass
@@ -33,7 +48,7 @@ class Case:
     gap: Callable  # the true gap at the variables' values
 
     def solve(self, source=None, **options):
-        problem = self.build(Stream(source or self.draw))
+        problem = self.problem = self.build(Stream(source or self.draw))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "After .* rows|Solution may be inaccurate")
             problem.solve(solver=SA_IPM, **options)
@@ -122,6 +137,34 @@ def ball(d):
     return Case(f"Absolute error in a norm ball, {d} features", draw, build, lambda: risk.value - best)
 
 
+def from_table(X, y, loss, solver=SA_IPM):
+    """Rows drawn with replacement. A classifier's label is whether y is above its median."""
+    y = np.where(y > np.median(y), 1.0, -1.0) if loss in CLASSIFIERS else y
+    w, t = cp.Variable(X.shape[1]), cp.Variable()
+
+    def problem(X, y, mean):
+        return cp.Problem(cp.Minimize(LOSSES[loss](X @ w, y, w, t, mean)))
+
+    def draw(rng, n):
+        rows = rng.integers(len(y), size=n)
+        return X[rows], y[rows]
+
+    whole = problem(data(X), y, cp.mean)
+    best = whole.solve(solver=solver)
+    return Case(
+        loss, draw, lambda stream: problem(*stream.fields, expectation), lambda: whole.objective.value - best
+    )
+
+
+def with_outliers(place, every, size, rows=100_000, d=6):
+    """A linear model in which one row in `every` has `size` written over a feature, or over the target."""
+    rng = np.random.default_rng(every)
+    X = np.column_stack([np.ones(rows), rng.standard_normal((rows, d - 1))])
+    y = X @ np.cos(np.arange(d)) + rng.standard_normal(rows)
+    {"feature": X[:, 1], "target": y}[place][::every] = size
+    return X, y
+
+
 def excess_risk_ratio(case, rows, seeds):
     """The mean excess risk after one pass, over that of the exact solve on the same rows."""
     streamed, exact = [], []
@@ -134,10 +177,42 @@ def excess_risk_ratio(case, rows, seeds):
     return np.mean(streamed) / np.mean(exact)
 
 
-def coverage(case, seeds, **options):
+def runs(case, seeds):
+    """For each seed: the relative bound and true gap, the rows read, and whether it ended as optimal."""
+    for seed in seeds:
+        report, size = case.solve(seed=seed, warm_start=False), abs(case.problem.value)
+        yield report.gap / size, case.gap() / size, report.samples, case.problem.status == cp.OPTIMAL
+
+
+def coverage(case, seeds):
     """How often the bound covers the true gap, and the ratio of their means."""
-    bounds, gaps = np.array([(case.solve(seed=seed, **options).gap, case.gap()) for seed in range(seeds)]).T
+    bounds, gaps, _, _ = np.array(list(runs(case, range(seeds)))).T
     return np.mean(bounds >= gaps), bounds.mean() / gaps.mean()
+
+
+def coverage_groups():
+    """Each line of the table: its name, its cases, and the seeds for each case."""
+
+    def drawn(tables, losses):
+        return (from_table(*table, loss) for table in tables for loss in losses)
+
+    def real(*names):
+        return (dataset("real", Variant(table=name)) for name in names)
+
+    def outliers(place):
+        return (with_outliers(place, *each) for each in ((1000, 50), (2500, 200), (4000, 1e5)))
+
+    mixed = "squares", "absolute", "Huber", "logistic", "SVM"
+    yield from ((case.name, [case], 200) for case in (logistic(10), cvar(5), ball(5)))
+    yield "Heavy tails", drawn([dataset("real", Variant(200_000, 10, heavy_tails=True))], mixed), 40
+    yield "Outliers in a feature", drawn(outliers("feature"), mixed), 15
+    yield "Outliers in the target", drawn(outliers("target"), mixed), 15
+    yield (
+        "Real tables, kinked losses",
+        drawn(real("prestige", "stops", "labour", "schooling", "budgets"), KINKED),
+        10,
+    )
+    yield "Births, SVM", drawn(real("births"), ["SVM"]), 30
 
 
 def chance_held(rows, d=10):
@@ -166,11 +241,20 @@ def report_risk():
         print(f"| {case.name} | {excess_risk_ratio(case, 200_000, 10):.2f} |", flush=True)
 
 
+def coverage_line(name, cases, seeds):
+    table = np.array([run for case in cases for run in runs(case, range(2000, 2000 + seeds))])
+    covered, (bounds, gaps, rows, _) = np.mean(table[:, 0] >= table[:, 1]), table[table[:, 3] > 0].T
+    return (
+        f"| {name} | {len(table)} | {covered:.1%} | {len(gaps)} | {bounds.mean() / gaps.mean():.1f}"
+        f" | {gaps.max() / STREAM_TOL:.1f} | {np.median(rows):,.0f} |"
+    )
+
+
 def report_coverage():
-    print("| Default options, 200 seeds | Bound covers the gap | Mean bound ÷ mean gap |\n|---|---|---|")
-    for case in logistic(10), cvar(5), ball(5):
-        covered, ratio = coverage(case, 200)
-        print(f"| {case.name} | {covered:.1%} | {ratio:.1f} |", flush=True)
+    print("| Stream | Solves | Covered | Optimal | Mean bound ÷ mean gap | Worst gap ÷ tol | Median rows |")
+    print("|---" * 7 + "|")
+    for group in coverage_groups():
+        print(coverage_line(*group), flush=True)
     print(f"\nA 95% chance constraint holds on {chance_held(200_000):.1%} of fresh draws.")
 
 

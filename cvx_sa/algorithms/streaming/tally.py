@@ -83,7 +83,8 @@ class _Look:
         self.leverage = np.minimum(glance.leverage, 1)
         if isinstance(loss, Softened):
             # A row's band follows the error in its own score, or a small category would have none in it.
-            loss = replace(loss, width=loss.width * np.sqrt(np.maximum(self.leverage * (seen / unknowns), 1)))
+            widths = np.sqrt(np.maximum(self.leverage, unknowns / seen), dtype=np.float32)
+            loss = replace(loss, width=widths * np.float64(loss.width * np.sqrt(seen / unknowns)))
         self.curvature = loss.curvature(glance.z)
         self.bend = chunk.weight * _trace(self.curvature)
         for sizes in self.values, self.slopes, self.leverage, self.bend:

@@ -1,7 +1,8 @@
 """What a learner knows of one stream, and how it folds more rows in."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from cvx_sa.rows.columns import Batch, row_count
 from cvx_sa.rows.reader import copied, joined, sliced
 
 WITNESS_ROWS = 2048
+HANDFUL, PATIENCE = 32, 2**18  # rows; under heavy tails a handful is all that there will ever be
 SKETCH = 3  # directions; with θ, one product of four columns reads a batch
 #: While a stream doubles, its matrices see this many rows for each unknown, and at least the second number.
 MATRIX_ROWS = (100, 4000)
@@ -59,9 +61,7 @@ class Stage:
         with np.errstate(all="ignore"):
             glances = self._glances(batch)
             pairs = zip(glances, self.rulers, strict=True)
-            suspects = np.flatnonzero(
-                np.any([own.leverage > ruler.limit / 2 for own, ruler in pairs], axis=0)
-            )
+            suspects = np.flatnonzero(reduce(or_, (own.leverage > ruler.limit / 2 for own, ruler in pairs)))
             far = suspects[farthest(self.rulers, taken(batch, suspects), room)]
             tally = fold(glances, far, self.count, max(self.share * row_count(batch), 64), rng)
         return self._finite(tally), taken(batch, far)
@@ -148,6 +148,12 @@ class Track:
     @property
     def total(self) -> Tally:
         return self.past + self.fresh
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether a direction rests on a handful of rows, which may all be alike by chance."""
+        leverages = (ruler.leverage(self.held).max() for ruler in self.stage.rulers if self.held)
+        return self.count < PATIENCE and max(leverages, default=0.0) > 1 / HANDFUL
 
     def folded(self) -> "Track":
         """With no rows held."""
