@@ -41,6 +41,14 @@ class Paired:
         return hessian
 
 
+def gram(
+    chunk: Chunk, curvature: Array | Curvature, weight: Any, precision: Any = np.float64
+) -> Array | Paired:
+    """The chunk's Gram matrix, paired where that pays."""
+    compact = paired(chunk, curvature, weight) if isinstance(curvature, Curvature) else None
+    return compact or chunk.gram(curvature, weight, precision)
+
+
 def paired(chunk: Chunk, curvature: Curvature, weight: Array | float) -> Paired | None:
     """The chunk's Gram matrix. None unless its data is shared, and sparse or with enough scores to pay."""
     scores = chunk.term.scores

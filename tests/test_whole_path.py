@@ -44,6 +44,7 @@ MODELS = {
     "ball": lambda w: (cp.sum(cp.pos(1 - cp.multiply(LABELS, X @ w))), [cp.norm(w) <= 1]),
     "ties": lambda w: (cp.mean(cp.pos(1 - cp.multiply(LABELS, X @ w))) + 1e-4 * cp.sum_squares(w), []),
     "two hinges": lambda w: (cp.cvar(cp.abs(X @ w - Y), 0.8), []),
+    "three pieces": lambda w: (cp.sum(cp.maximum(X @ w - Y, Y - X @ w, X @ w[::-1] + 50)), []),
     "tiny": lambda w: (1e-12 * cp.norm1(X @ w - Y), []),
 }
 
@@ -74,6 +75,24 @@ def test_a_quantile_of_many_small_categories_has_duals_that_prove_it(held, proof
     assert slopes.min() >= -0.1 - 1e-12 and slopes.max() <= 0.9 + 1e-12
     assert slopes @ table == pytest.approx(0, abs=1e-6)
     assert slopes @ y == pytest.approx(problem.value, rel=1e-8)
+
+
+@pytest.mark.parametrize("classes", [4, 6])
+def test_classes_that_are_not_worth_predicting(classes, proofs):
+    """The duals are feasible for the multi-class SVM's own dual, and close its gap."""
+    rng, rows = np.random.default_rng(classes), 6000
+    table = np.c_[np.ones(rows), rng.normal(size=(rows, 3))]
+    one_hot = np.eye(classes)[np.argsort(np.argsort(table[:, 1] + rng.logistic(size=rows))) * classes // rows]
+    W, tops = cp.Variable((4, classes)), cp.Variable(rows)
+    below = [table @ W[:, k] + 1 - one_hot[:, k] <= tops for k in range(classes)]
+    loss = cp.sum(tops) - cp.sum(cp.multiply(one_hot, table @ W))
+    problem = cp.Problem(cp.Minimize(loss + cp.sum_squares(W) / 2), below)
+    problem.solve(solver=SA_IPM)
+    shares = np.column_stack([each.dual_value for each in below])
+    assert problem.status == cp.OPTIMAL and proofs[0]
+    assert shares.min() >= 0 and shares.sum(axis=1) == pytest.approx(1)
+    bound = np.sum(shares * (1 - one_hot)) - np.sum((table.T @ (shares - one_hot)) ** 2) / 2
+    assert bound == pytest.approx(problem.value, rel=1e-8)
 
 
 def test_an_optimum_of_zero_is_left_to_live_rows(forced):

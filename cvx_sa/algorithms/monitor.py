@@ -45,6 +45,11 @@ class Monitor:
         """Whether the budgets leave room for work on these rows that only prepares the steps."""
         return self.rows_left >= 4 * rows
 
+    def begin_pass(self, rows: int) -> None:
+        if self.stopped or self.rows_left < rows:
+            raise BudgetEnded
+        self.visit(rows)
+
     def visit(self, rows: int) -> None:
         self.report.samples += rows
         self.report.passes = self.report.samples / self._stored_rows if self._stored_rows else 1.0

@@ -9,6 +9,7 @@ from cvx_sa.algorithms.stored.sampling import metric_cost
 from cvx_sa.arrays import Array
 
 FAR = 1e-2  # a decrease, relative to the objective, after which the curvature is drawn again
+WILD = 0.2  # and one that no good start leaves
 SLOW = 0.05  # a ratio of successive decreases at which sampling more pays
 STUCK = 0.25  # one at which it pays however few steps remain
 LOST = 0.45  # and one at which a density has stopped helping
@@ -71,6 +72,9 @@ class Caution:
         for tracker in self.trackers:
             tracker.even = False  # the sample may have missed a row that matters
             tracker.use_chords()
+            tracker.is_degenerate |= (
+                tracker.approaching and proposal.decrease > WILD * proposal.centre.magnitude
+            )
         if attempt == 1 and proposal.samples_kinks:
             self.sample_along(proposal.move)
         if attempt == (1 if self.estimator.stage.final else 3):

@@ -46,7 +46,7 @@ def density(band: Candidates, term: Term, rows: Rows, spread: float, workers: Wo
     loss = cast(Hinge | Maximum, term.loss)
     sides = (np.sum(band.scores > 0), np.sum(band.scores < 0))
     minority = len(band.keys) // 2 if loss.multiscore else int(min(sides))
-    if minority < FEWEST_PER_UNKNOWN * len(term.shift) or np.mean(band.keys <= TIE) > MOST_TIES:
+    if minority < FEWEST_PER_UNKNOWN * len(term.shift) or band.tied_share > MOST_TIES:
         return None
     # In a tail, a band wider than the tail itself would take in the far denser bulk.
     threshold = np.sort(band.keys)[min(3 * minority, len(band.keys)) - 1]

@@ -13,7 +13,7 @@ from cvx_sa.losses.base import Curvature, KinkedLoss, SmoothLoss
 from cvx_sa.losses.piecewise_linear import Nonpositive
 from cvx_sa.losses.square import Square
 from cvx_sa.model import Term
-from cvx_sa.paired import Paired, paired
+from cvx_sa.paired import Paired, gram
 
 RARE = 0.005  # a share of the metric
 ON_KINK = 1e-7  # of the typical score
@@ -60,14 +60,14 @@ class Draw:
         if isinstance(self._loss, SmoothLoss) and isinstance(self._loss, KinkedLoss) and not request.plain:
             weight = np.where(self._surely_live, 0.0, weight)
         if request.curvature_rows >= self.total:
-            return self._gram(chunk, curvature, weight)
+            return gram(chunk, curvature, weight, request.precision)
         # The rate gives each chunk its part of the sample. With a sketch, whose shares add up to the number
         # of unknowns if it is right, a chunk that holds more than its part gets more.
         least_rate = 0.0 if self._moves is None else 1 / len(request.theta)
         rate = request.curvature_rows * max(least_rate, 1 / (self.total * self._shares.mean() or 1.0))
         drawn = np.flatnonzero(self._rng.random(chunk.count, np.float32) < rate * self._shares)
         weight = np.broadcast_to(weight, chunk.count)[drawn] / np.minimum(rate * self._shares[drawn], 1.0)
-        return self._gram(chunk.take(drawn), curvature.take(drawn), weight)
+        return gram(chunk.take(drawn), curvature.take(drawn), weight, request.precision)
 
     def curved_rows(self) -> int:
         weight, curvature = self._bends
@@ -97,10 +97,6 @@ class Draw:
         )
         found = found.trimmed()
         return found.below(np.inf) if found.threshold == np.inf else found
-
-    def _gram(self, chunk: Chunk, curvature: Array | Curvature, weight: Array) -> Array | Paired:
-        compact = paired(chunk, curvature, weight) if isinstance(curvature, Curvature) else None
-        return compact or chunk.gram(curvature, weight, self.request.precision)
 
     @cached_property
     def _bends(self) -> tuple[Array, Array | Curvature]:

@@ -177,9 +177,7 @@ class Estimator:
             if not asked:
                 continue
             if counted:
-                if self.monitor.rows_left < sample.count:
-                    raise BudgetEnded
-                self.monitor.visit(sample.count)
+                self.monitor.begin_pass(sample.count)
             for k, summary in zip(
                 asked, fold(sample, [requests[k] for k in asked], self.workers), strict=True
             ):

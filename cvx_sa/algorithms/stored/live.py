@@ -31,6 +31,10 @@ class Candidates:
         """Whether some rows on the kink are left out."""
         return 0 < self.threshold <= TIE
 
+    @property
+    def tied_share(self) -> float:
+        return int(np.count_nonzero(self.keys <= TIE)) / max(len(self.keys), 1)
+
     def __add__(self, other: "Candidates") -> "Candidates":
         if other.threshold < self.threshold:
             self = self.below(other.threshold)

@@ -120,6 +120,8 @@ class Search:
         guess = self.x
         start = self.x = estimator.pin_one_sided(stages, guess)
         for stage in (each for plain in stages for each in run_up(estimator, plain, self.x)):
+            if self._wants_whole_path and not stage.final:
+                continue
             if stage.final and settled is not None and is_worth_sweeping(estimator):
                 self.x = sweep(estimator, self.x, self.tol or 1e-12)
             estimator.begin(stage, self.x, first=settled is None)
@@ -156,6 +158,8 @@ class Search:
         """Steps on a sample until its noise hides the progress. A sample decides no status."""
         estimator, descent = self.estimator, Descent(self.estimator, 1e-6)
         for _ in range(MAX_SAMPLE_STEPS):
+            if self._wants_whole_path:
+                break
             self.judge.note_scale(centre)
             self.x, noise = centre.x, estimator.noise(centre, self.judge.scale)
             proposal = descent.propose(centre, 0.01 * noise or None)

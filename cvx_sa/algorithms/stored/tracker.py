@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from cvx_sa.algorithms.leverage import Condition, condition
-from cvx_sa.algorithms.stored.density import Density
+from cvx_sa.algorithms.stored.density import MOST_TIES, Density
 from cvx_sa.algorithms.stored.draw import Request
 from cvx_sa.algorithms.stored.fold import Summary
 from cvx_sa.algorithms.stored.stages import Stage
@@ -61,6 +61,7 @@ class Tracker:
     chord_steps: int = 0  # how many more metrics may be made of chords
     chordal: bool = False  # whether this one is
     keeps_ties: bool = False
+    is_degenerate: bool = False  # whether many rows have tied, or a density has been far too thin
     pinned: Array = field(default_factory=lambda: np.arange(0))  # row constraints that stay live
     missed: Array | None = None  # a direction in θ along which the live rows were too few
 
@@ -200,6 +201,8 @@ class Tracker:
         """Rounds a kink over a part of its scores' spread. False if it is about that sharp already."""
         sharp = cast(Hinge | Maximum, self.original.loss)
         distances = sharp.distance(scores) if sharp.multiscore else scores
+        if sharp.multiscore and not distances.any():  # as the wrong classes are at the start
+            distances = np.ptp(scores, axis=0)
         sides = [side for side in (distances[distances > 0], -distances[distances < 0]) if len(side)]
         width = 0.35 * min((float(np.median(side)) for side in sides), default=np.inf)
         if not width < (self.term.loss.width / 2 if isinstance(self.term.loss, Rounded) else np.inf):
@@ -229,6 +232,7 @@ class Tracker:
             is_precise = not request.single or (count < self.all_rows and request.sketch is not None)
             self.exact_metric = request.curvature_rows == np.inf and is_precise
             self.condition = condition(self.metric)
+        self.is_degenerate |= summary.live is not None and summary.live.tied_share > MOST_TIES
         self.unevenness = max(self.unevenness, summary.unevenness)
         self.even = (
             self.well_conditioned

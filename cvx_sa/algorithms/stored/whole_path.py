@@ -1,4 +1,4 @@
-"""An interior path through all rows of some sums of hinges, for where live rows would have to be many.
+"""An interior path through all rows of sums of hinges or maxima, where live rows would have to be many.
 
 It takes about twenty steps, whether rows tie in crowds or their categories differ in spread, and it holds
 one number for each row. The small part stays exact in every step.
@@ -13,24 +13,25 @@ import numpy as np
 
 from cvx_sa.algorithms.step.subproblem import Local, Step, solve_subproblem
 from cvx_sa.algorithms.stored.centre import CANCELLATION, Prices
-from cvx_sa.algorithms.stored.corners import Corners, Trial
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
+from cvx_sa.algorithms.stored.rounded_sum import RoundedSum, Trial
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
-from cvx_sa.losses.piecewise_linear import Hinge
+from cvx_sa.losses.piecewise_linear import Hinge, Maximum
 from cvx_sa.rows.stored import Rows
 
-LEAST_WIDTH = 32  # narrower live rows are cheap, by pivots or in groups
+LEAST_WIDTH = 32  # narrower live hinges are cheap, by pivots or in groups
 ROWS_PER_LIVE_ROW = 12  # up to which the path costs less than a few rounds of them
 PASSES = 200  # that a budget must have left
 FIRST_MU, LEAST_MU = 0.5, 1e-12  # an optimum of zero needs less, and is left to live rows
-CUT = 100  # the factor by which a cut of μ aims to divide the bias
+CUT = 25  # the factor by which a cut of μ aims to divide the bias
 CENTRED = 0.5  # the largest decrease, as a share of the bias, after which μ is cut
 SHORTER = np.array([0.5, 0.25, 0.1, 0.03, 0.003])
 SUFFICIENT = 1e-4
-MAX_STEPS = 60
+INERTIA = 0.5  # of the duals after a shortened step, so that the rows that blocked it are not forgotten
+MAX_STEPS = 100
 
 
 def is_best(estimator: Estimator) -> bool:
@@ -41,23 +42,29 @@ def is_best(estimator: Estimator) -> bool:
 
 def _suits(tracker: Tracker) -> bool:
     term = tracker.original
-    is_plain = isinstance(term.loss, Hinge) and term.bound is None
-    return is_plain and tracker.width >= LEAST_WIDTH and cast(Rows, term.rows).is_at_hand
+    is_plain = isinstance(term.loss, Hinge | Maximum) and term.bound is None
+    return is_plain and (term.scores > 1 or tracker.width >= LEAST_WIDTH) and cast(Rows, term.rows).is_at_hand
 
 
 def _defeats_live_rows(tracker: Tracker) -> bool:
-    """They would hold a crowd of ties, or have grown to be all rows, or would misjudge small categories."""
-    holds_all = tracker.keeps_all_live(tracker.all_rows)
+    """They would hold a crowd of ties, or all rows, or would misjudge small categories.
+
+    A live maximum needs an unknown of its own, so maxima give up sooner.
+    """
+    holds_all, ratio = tracker.keeps_all_live(tracker.all_rows), tracker.all_rows / tracker.live_rows
+    if tracker.term.scores > 1:
+        return holds_all or tracker.is_degenerate or (tracker.effort > 1 and ratio <= 2 * ROWS_PER_LIVE_ROW)
     if tracker.keeps_ties or tracker.effort > 1:
         return tracker.keeps_ties or holds_all
-    return tracker.is_sparse and not holds_all and tracker.all_rows <= ROWS_PER_LIVE_ROW * tracker.live_rows
+    return tracker.is_sparse and not holds_all and ratio <= ROWS_PER_LIVE_ROW
 
 
 class WholePath:
     def __init__(self, estimator: Estimator, x: Array, tol: float):
         self.estimator, self.small, self.tol = estimator, estimator.small, tol
-        self.sums = [Corners(term, x, estimator) for term in estimator.model.terms]
+        self.sums = [RoundedSum(term, x, estimator) for term in estimator.model.terms]
         self.x, self.mu = x, FIRST_MU
+        self._stuck_at, self._inertia = x, 0.0
         self._last_cut: tuple[float, float] | None = None  # μ and the bias before it
 
     def follow(self, reached: Callable[[Array, float], None]) -> Proposal | None:
@@ -74,17 +81,16 @@ class WholePath:
             step = solve_subproblem(self.small, self.x, locals_, *accuracy, step)
             if step.status not in (Status.OPTIMAL, Status.INACCURATE) or self.mu < LEAST_MU or not allowed:
                 return None
-            had_duals = any(each.duals.any() for each in self.sums)
-            trials = [each.follow(self.x, step.x - self.x, self.mu) for each in self.sums]
+            trials = [each.follow(self.x, step.x - self.x, self.mu, self._inertia) for each in self.sums]
             slack = sum(map(partial(self._slack, step), self.sums, locals_, trials))
             if (gap := slack + step.change - step.least_change) <= allowed and step.status == Status.OPTIMAL:
                 return self._proof(step, gap)
             change = self._own_change(step.x) + sum(trial.change for trial in trials)
             if change <= SUFFICIENT * step.change + 1e-3 * allowed:
-                self.x = step.x
+                self.x, self._inertia = step.x, 0.0
                 if -step.change < CENTRED * bias and bias > allowed / 2:
                     self._cut(bias, min(CUT, 4 * bias / allowed))
-            elif not self._backtrack(step) and not had_duals:
+            elif not self._backtrack(step):
                 return None
         return None
 
@@ -98,12 +104,12 @@ class WholePath:
     def _own_change(self, x: Array) -> float:
         return self.small.objective(x) - self.small.objective(self.x)
 
-    def _slack(self, step: Step, corners: Corners, local: Local, trial: Trial) -> float:
+    def _slack(self, step: Step, rounded: RoundedSum, local: Local, trial: Trial) -> float:
         """The duals balance the small part's if they give the model's gradient. Clipped, they may not."""
-        term = corners.term
+        term = rounded.term
         modelled = local.gradient + local.hessian @ (term.coefficients @ (step.x - self.x))
         residual = np.abs(modelled - trial.gradient)
-        is_balanced = (residual <= 0.1 * self.tol * corners.sizes).all()
+        is_balanced = (residual <= 0.1 * self.tol * rounded.gradient_sizes).all()
         return trial.slack + residual @ np.abs(term.theta(step.x)) if is_balanced else np.inf
 
     def _cut(self, bias: float, factor: float) -> None:
@@ -113,23 +119,24 @@ class WholePath:
         self._last_cut, self.mu = (self.mu, bias), self.mu / factor ** (1 / power)
 
     def _backtrack(self, step: Step) -> bool:
-        """If no share of the step will do, the duals return to 0, where the model is an upper bound."""
+        """If no share of the step will do, the duals start again. False if that has been tried here."""
         move = step.x - self.x
         changes = np.array([self._own_change(self.x + length * move) for length in SHORTER])
         changes += sum(each.changes(self.x, move, self.mu, SHORTER) for each in self.sums)
         if len(lengths := SHORTER[changes <= SUFFICIENT * SHORTER * step.change]):
-            self.x = self.x + lengths[0] * move
+            self.x, self._inertia = self.x + lengths[0] * move, INERTIA
             return True
         for each in self.sums:
-            each.duals[:] = 0.0
-        return False
+            each.forget_duals()
+        is_new, self._stuck_at = self._stuck_at is not self.x, self.x
+        return is_new
 
     def _proof(self, step: Step, gap: float) -> Proposal:
         centre, step = (
             self.estimator.evaluate(step.x, live=False),
             replace(step, change=0.0, least_change=-gap),
         )
-        slopes = {k: (1 + each.duals) / 2 for k, each in enumerate(self.sums)}
+        slopes = {k: each.duals for k, each in enumerate(self.sums)}
         return Proposal(
             centre,
             {},
