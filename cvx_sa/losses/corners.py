@@ -10,7 +10,7 @@ import numpy as np
 from cvx_sa.arrays import Array
 from cvx_sa.losses.base import Curvature
 
-LEVEL_STEPS = 4
+LEVEL_STEPS = 3
 
 
 class HingeCorner:

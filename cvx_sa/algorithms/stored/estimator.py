@@ -147,6 +147,9 @@ class Estimator:
                 spread = float(np.sqrt(centre.summaries[k].spread / tracker.all_rows))
                 tracker.density = density(band, tracker.term, self.rows(tracker), spread, self.workers)
                 tracker.approaching = tracker.density is not None
+                if not tracker.approaching:  # the band's nearest rows go live
+                    nearest = replace(band, places=tracker.live_rows).trimmed()
+                    centre.summaries[k] = replace(centre.summaries[k], live=nearest)
         return centre
 
     def restart(self, x: Array) -> Centre:
