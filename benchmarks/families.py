@@ -258,15 +258,15 @@ FAMILIES = {
 }
 
 VARIANTS = {
-    "another seed": Variant(rows=200_000, seed=721),
-    "100,000 rows": Variant(rows=100_000, seed=722),
-    "5,000,000 rows": Variant(rows=5_000_000, features=50, seed=723),
-    "10 features": Variant(rows=500_000, features=10, seed=724),
-    "500 features": Variant(rows=50_000, features=500, seed=725),
-    "heavy tails": Variant(rows=200_000, seed=726, heavy_tails=True),
-    "1% positives": Variant(rows=200_000, seed=727, rare_positives=True),
-    "badly scaled": Variant(rows=200_000, seed=728, badly_scaled=True),
-    "Fortran order": Variant(rows=200_000, seed=729, fortran=True),
+    "another seed": Variant(rows=200_000, seed=741),
+    "100,000 rows": Variant(rows=100_000, seed=742),
+    "5,000,000 rows": Variant(rows=5_000_000, features=50, seed=743),
+    "10 features": Variant(rows=500_000, features=10, seed=744),
+    "500 features": Variant(rows=50_000, features=500, seed=745),
+    "heavy tails": Variant(rows=200_000, seed=746, heavy_tails=True),
+    "1% positives": Variant(rows=200_000, seed=747, rare_positives=True),
+    "badly scaled": Variant(rows=200_000, seed=748, badly_scaled=True),
+    "Fortran order": Variant(rows=200_000, seed=749, fortran=True),
     **{name: Variant(table=name) for name in TABLES},
 }
 

@@ -24,10 +24,10 @@ PLOT = Path(__file__).parents[1] / "docs" / "images" / "speed.png"
 SETS = {
     "main": {"main": Variant()},
     "variants": VARIANTS,
-    "middle": {"2,000 features": Variant(rows=20_000, features=2000, seed=730)},
+    "middle": {"2,000 features": Variant(rows=20_000, features=2000, seed=750)},
     "hard": {
         **{name: Variant(table=name) for name in PANELS},
-        "1% positives, 500 features": Variant(rows=50_000, features=500, seed=731, rare_positives=True),
+        "1% positives, 500 features": Variant(rows=50_000, features=500, seed=751, rare_positives=True),
     },
 }
 HEAT_SHARE = 20

@@ -19,6 +19,7 @@ CORE = [
     "losses",
     "rows",
     "arrays.py",
+    "blocks.py",
     "chunk.py",
     "lazy.py",
     "paired.py",
