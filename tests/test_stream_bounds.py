@@ -68,6 +68,17 @@ def test_held_rows_are_bounded_saved_and_counted_in_the_value(store):
     np.testing.assert_allclose(w.value, np.linalg.lstsq(X, y)[0], atol=2e-3)
 
 
+def test_a_far_row_that_overflows_is_refused_with_its_batch():
+    X, y = known.with_outliers("target", 1000, 0.0, rows=11_000)
+    rows, targets = Stream(example=(X[:2], y[:2])).fields
+    learner = Online(cp.Problem(cp.Minimize(expectation(cp.power(rows @ cp.Variable(6) - targets, 4)))))
+    learner.update(X, y)
+    before, X[5, 1] = learner.state(), 1e50
+    with pytest.raises(ValueError, match="not finite"):
+        learner.update(X[:1100], y[:1100])
+    np.testing.assert_equal(learner.state(), before)
+
+
 def test_a_small_limit_holds_beside_a_stream():
     S, w = known.correlation(3), cp.Variable(3)
     (returns,) = Stream(lambda rng, n: rng.normal([1, 2, 3], 0.1, (n, 3))).fields

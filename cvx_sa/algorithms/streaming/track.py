@@ -64,7 +64,9 @@ class Stage:
             suspects = np.flatnonzero(reduce(or_, (own.leverage > ruler.limit / 2 for own, ruler in pairs)))
             far = suspects[farthest(self.rulers, taken(batch, suspects), room)]
             tally = fold(glances, far, self.count, max(self.share * row_count(batch), 64), rng)
-        return self._finite(tally), taken(batch, far)
+        if held := taken(batch, far):
+            self.fold(held)  # one that overflows is refused now, and does not spoil each later step
+        return self._finite(tally), held
 
     def fold(self, batch: Batch) -> Tally:
         """The tally of a few rows, with nothing sampled or left out."""
