@@ -95,6 +95,16 @@ def test_classes_that_are_not_worth_predicting(classes, proofs):
     assert bound == pytest.approx(problem.value, rel=1e-8)
 
 
+def test_a_penalty_gives_exact_zeros_where_ties_hold_them_too(forced):
+    """A rare class is not worth predicting, so only the intercept is left."""
+    w, b, labels = cp.Variable(10), cp.Variable(), np.where(np.arange(400) % 10, -1, 1)
+    loss = cp.mean(cp.pos(1 - cp.multiply(labels, X @ w + b)))
+    assert cp.Problem(cp.Minimize(loss + 1e-4 * cp.norm1(w))).solve(solver=SA_IPM) == pytest.approx(
+        0.2, rel=1e-8
+    )
+    assert forced[0] and not w.value.any()
+
+
 def test_an_optimum_of_zero_is_left_to_live_rows(forced):
     truth, w = np.arange(10.0), cp.Variable(10)
     problem = cp.Problem(cp.Minimize(cp.norm1(X @ w - X @ truth)))

@@ -15,7 +15,7 @@ def solve(model: Model, options: Options, previous: Result | None = None) -> Res
         from cvx_sa.algorithms.streaming.loop import solve_stream
 
         return solve_stream(model, options)
-    from cvx_sa.algorithms.stored.search import solve_stored
+    from cvx_sa.algorithms.stored.solver import solve_stored
     from cvx_sa.algorithms.wide import is_wide, solve_wide
 
     return (solve_wide if is_wide(model) else solve_stored)(model, options, previous)

@@ -1,8 +1,8 @@
 """Sample, fold, step: the algorithm for stored rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -10,62 +10,31 @@ from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.step.subproblem import Step
 from cvx_sa.algorithms.stored import outcome, whole_path
 from cvx_sa.algorithms.stored.centre import Centre
-from cvx_sa.algorithms.stored.compact import Compact
 from cvx_sa.algorithms.stored.descent import Descent
 from cvx_sa.algorithms.stored.entry import entry
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.feasibility import constraints_of
 from cvx_sa.algorithms.stored.guide import Guide
 from cvx_sa.algorithms.stored.proposal import Proposal
-from cvx_sa.algorithms.stored.rebasing import Inspection, Rebasing
+from cvx_sa.algorithms.stored.rebasing import Inspection
 from cvx_sa.algorithms.stored.resolution import above_apexes
-from cvx_sa.algorithms.stored.small import seconds_left, solve_small
 from cvx_sa.algorithms.stored.soft import run_up
-from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.sweep import is_worth_sweeping, sweep
 from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
 from cvx_sa.algorithms.stored.verdicts import OUT_OF_BUDGET, Verdicts
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.arrays import Array
-from cvx_sa.ipm.deadline import within
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model
-from cvx_sa.options import STORED_TOL, Options
+from cvx_sa.options import STORED_TOL
 from cvx_sa.report import Result, TermResult
-from cvx_sa.rows.threads import Workers, workers
+from cvx_sa.rows.threads import Workers
 
 MAX_SAMPLE_STEPS = 24
 MAX_STEPS = 200
 MAX_HALVINGS = 8
 DUST = 1e-8
-
-
-@dataclass(frozen=True)
-class Kept:
-    """What a solve leaves for the next."""
-
-    compact: Compact | None = None
-    memory: Any = None  # of the solve on the compact tables
-
-
-def solve_stored(model: Model, options: Options, previous: Result | None = None) -> Result:
-    """The search runs inside two rewrites: tables are made compact, and faint columns get a better basis."""
-    monitor = Monitor(options, sum(rows.count for rows in tables(model.terms)))
-    tol = STORED_TOL if options.tol is None else options.tol
-    if not model.terms:
-        rebasing = Rebasing(model, monitor, Workers())
-        return rebasing.solve(lambda model, last, _: solve_small(model.small, monitor, tol, last), previous)
-    kept = previous.memory if previous is not None and isinstance(previous.memory, Kept) else Kept()
-    previous = previous and replace(previous, memory=kept.memory)
-
-    def search(model: Model, previous: Result | None, inspect: Inspection | None = None) -> Result:
-        return Search(model, monitor, pool, tol).run(previous, inspect)
-
-    with workers(options.threads, options.verbose) as pool, within(seconds_left(monitor)):
-        compact = Compact.of(model, kept.compact, monitor, pool)
-        result = Rebasing(compact.rewritten(model), monitor, pool).solve(search, previous)
-    return replace(compact.spread(model, result), memory=Kept(compact, result.memory))
 
 
 class Search:

@@ -31,6 +31,7 @@ CENTRED = 0.5  # the largest decrease, as a share of the bias, after which μ is
 SHORTER = np.array([0.5, 0.25, 0.1, 0.03, 0.003])
 SUFFICIENT = 1e-4
 INERTIA = 0.5  # of the duals after a shortened step, so that the rows that blocked it are not forgotten
+DUST = (100, 1)  # times the tolerance: the most that zeroing one unknown could cost, in two tries
 MAX_STEPS = 100
 
 
@@ -84,7 +85,7 @@ class WholePath:
             trials = [each.follow(self.x, step.x - self.x, self.mu, self._inertia) for each in self.sums]
             slack = sum(map(partial(self._slack, step), self.sums, locals_, trials))
             if (gap := slack + step.change - step.least_change) <= allowed and step.status == Status.OPTIMAL:
-                return self._proof(step, gap)
+                return self._proof(step, gap, allowed)
             change = self._own_change(step.x) + sum(trial.change for trial in trials)
             if change <= SUFFICIENT * step.change + 1e-3 * allowed:
                 self.x, self._inertia = step.x, 0.0
@@ -131,11 +132,17 @@ class WholePath:
         is_new, self._stuck_at = self._stuck_at is not self.x, self.x
         return is_new
 
-    def _proof(self, step: Step, gap: float) -> Proposal:
-        centre, step = (
-            self.estimator.evaluate(step.x, live=False),
-            replace(step, change=0.0, least_change=-gap),
-        )
+    def _proof(self, step: Step, gap: float, allowed: float) -> Proposal:
+        centre = self.estimator.evaluate(step.x, live=False)
+        bound = centre.objective - gap
+        for swept in (self._without_dust(step.x, each * allowed) for each in DUST):
+            if (swept != step.x).any() and self.small.violation(swept) <= 0.1 * self.tol:
+                tidy = self.estimator.evaluate(swept, live=False)
+                if tidy.objective - bound <= allowed:
+                    centre = tidy
+                    break
+        gap = max(centre.objective - bound, 0.0)
+        step = replace(step, x=centre.x, change=0.0, least_change=-gap)
         slopes = {k: each.duals for k, each in enumerate(self.sums)}
         return Proposal(
             centre,
@@ -148,3 +155,11 @@ class WholePath:
             conclusive=False,
             slopes=slopes,
         )
+
+    def _without_dust(self, x: Array, cost: float) -> Array:
+        """Tied rows hold an unknown about μ off its kink or bound, where users look for an exact zero."""
+        small = self.small
+        rates = sum(each.gradient_sizes @ abs(each.term.coefficients) for each in self.sums) + small.l1
+        for edge in np.where(small.l1 > 0, small.kink, np.inf), small.lower, small.upper:
+            x = np.where(np.abs(x - edge) < cost / np.where(rates > 0, rates, np.inf), edge, x)
+        return x

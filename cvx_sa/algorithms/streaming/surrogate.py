@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from cvx_sa.algorithms.leverage import leverage_sketch
 from cvx_sa.algorithms.step.remainders import square_root
 from cvx_sa.algorithms.step.subproblem import Local, solve_subproblem
-from cvx_sa.algorithms.stored.search import solve_stored
+from cvx_sa.algorithms.stored.solver import solve_stored
 from cvx_sa.algorithms.streaming.far import Held, Ruler, farthest, novelty, without
 from cvx_sa.algorithms.streaming.softening import has_domain
 from cvx_sa.algorithms.streaming.tally import Tally, metric

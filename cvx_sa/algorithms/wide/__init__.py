@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cvx_sa.algorithms.stored.rebasing import LOST_DIGITS
-from cvx_sa.algorithms.stored.search import solve_stored
+from cvx_sa.algorithms.stored.solver import solve_stored
 from cvx_sa.algorithms.stored.stages import tables
 from cvx_sa.algorithms.wide.bend import FEW_ROWS
 from cvx_sa.algorithms.wide.solver import STALLED, solve_without_matrix
