@@ -119,6 +119,14 @@ def test_a_category_with_one_label_in_a_limit_matters_only_if_that_binds(limit, 
     assert problem.status == status
 
 
+def test_a_sum_inside_every_rows_loss_is_no_category():
+    X, _, counts = sample()
+    w = cp.Variable(3)
+    problem = cp.Problem(cp.Minimize(cp.sum(cp.exp(X @ w + cp.sum(cp.abs(X @ w - counts)) / 300))))
+    ours = problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL and ours == pytest.approx(problem.solve(solver=cp.CLARABEL), rel=1e-6)
+
+
 @pytest.mark.parametrize("weight", [1, 1e-6])
 def test_one_row_against_its_category_gives_it_a_minimiser(weight):
     """The row is in no sample. The category's coefficient is the logarithm of its odds."""

@@ -78,6 +78,7 @@ def _are_free(model: Model) -> Array:
     is_free = (small.P.diagonal() == 0) & (small.l1 == 0) & (small.q == 0) & (abs(small.G).sum(axis=0) == 0)
     for term in model.terms:
         is_free[term.columns] &= isinstance(term.loss, Logistic | Exponential)
+    is_free[[term.bound for term in model.terms if term.bound is not None]] = False
     return is_free
 
 
