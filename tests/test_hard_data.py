@@ -215,3 +215,13 @@ def test_a_worst_case_that_can_be_hedged_away_is_zero():
     """An index fund against its members is riskless, so all rows tie."""
     problem, unit, _ = realistic_model(1710157)
     assert abs(problem.solve(solver=SA_IPM)) < 1e-12 * unit
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_wide_huber_loss_that_a_linear_term_outweighs_is_unbounded(seed):
+    rng, w = np.random.default_rng(seed), cp.Variable(40)
+    table, prices = rng.normal(size=(400, 40)), 3 * rng.normal(size=40)
+    assert prices @ prices > 2 * np.abs(table @ prices).mean()  # so it falls for ever along -prices
+    problem = cp.Problem(cp.Minimize(cp.mean(cp.huber(table @ w - rng.normal(size=400))) + prices @ w))
+    problem.solve(solver=SA_IPM, max_passes=15)
+    assert problem.status == cp.UNBOUNDED

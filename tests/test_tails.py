@@ -127,6 +127,16 @@ def test_a_sum_inside_every_rows_loss_is_no_category():
     assert problem.status == cp.OPTIMAL and ours == pytest.approx(problem.solve(solver=cp.CLARABEL), rel=1e-6)
 
 
+@pytest.mark.parametrize("objective", [lambda w: 0, lambda w: cp.abs(w[0] - 0.01)], ids=["none", "distance"])
+def test_a_category_with_one_label_in_a_loose_limit_leaves_an_optimum_of_zero(objective):
+    X, classes, _ = sample()
+    w = cp.Variable(4)
+    loss = cp.sum(cp.logistic(cp.multiply(np.sign(classes - 0.5), np.c_[X, np.arange(300) < 3] @ w)))
+    problem = cp.Problem(cp.Minimize(objective(w)), [loss <= 300])
+    assert problem.solve(solver=SA_IPM) == pytest.approx(0, abs=1e-12)
+    assert problem.status == cp.OPTIMAL and loss.value <= 300
+
+
 @pytest.mark.parametrize("weight", [1, 1e-6])
 def test_one_row_against_its_category_gives_it_a_minimiser(weight):
     """The row is in no sample. The category's coefficient is the logarithm of its odds."""

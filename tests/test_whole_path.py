@@ -77,6 +77,16 @@ def test_a_quantile_of_many_small_categories_has_duals_that_prove_it(held, proof
     assert slopes @ y == pytest.approx(problem.value, rel=1e-8)
 
 
+def test_curved_cones_try_live_rows_first(proofs):
+    table, y = panel(9000, 45)
+    w = cp.Variable(90)
+    fit, barrier = cp.norm1(table @ w - y), -10 * cp.sum(cp.log(w))
+    problem = cp.Problem(cp.Minimize(fit + barrier))
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL and not proofs
+    assert problem.value == pytest.approx(fit.value + barrier.value, rel=1e-8)
+
+
 @pytest.mark.parametrize("classes", [4, 6])
 def test_classes_that_are_not_worth_predicting(classes, proofs):
     """The duals are feasible for the multi-class SVM's own dual, and close its gap."""

@@ -47,9 +47,9 @@ class OneSided:
         left = np.abs(summary.gradient) @ np.abs(term.coefficients @ self.far) / FAR
         self.is_pinned &= not left > NEGLIGIBLE * summary.magnitude
 
-    def is_endless(self, centre: Centre, prices: Prices, tolerance: float) -> bool:
+    def is_endless(self, centre: Centre, prices: Prices, worthless: float) -> bool:
         """Whether the objective gains by them, which it does not through a limit with room to spare."""
-        return any(j is None or prices.sums[j] * centre.scales[j] > tolerance for j in self.bounds)
+        return any(j is None or prices.sums[j] * centre.scales[j] > worthless for j in self.bounds)
 
 
 def one_sided(model: Model, levels: Iterable[Callable[[Rows], Rows]], workers: Workers) -> OneSided | None:

@@ -50,6 +50,14 @@ def is_unbounded_along(estimator: Estimator, centre: Centre, ray: Array) -> bool
     return _growth(estimator, centre, ray, NOISE) < -NOISE
 
 
+def steady_fall(estimator: Estimator, centre: Centre) -> Array | None:
+    """x itself as a ray, with nothing but rounding excused. Far out, the core can no longer find one."""
+    if not centre.small.is_polyhedral:
+        return None
+    ray = _open_part(centre.small, centre.x, ESCAPED[1])
+    return ray if ray.any() and _growth(estimator, centre, ray, ESCAPED[1]) < -NOISE else None
+
+
 def escape(estimator: Estimator, centre: Centre) -> Array | None:
     """A ray on which nothing rises and some logarithm or root falls for ever, though at no steady rate.
 

@@ -11,13 +11,14 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.edges import ON_THE_EDGE, moved_inside
 from cvx_sa.algorithms.stored.feasibility import domains_of
 from cvx_sa.algorithms.stored.proposal import Proposal
-from cvx_sa.algorithms.stored.rays import escape, falls_without_limit
+from cvx_sa.algorithms.stored.rays import escape, falls_without_limit, steady_fall
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.tails import gap_by_tangents, is_at_bottom, is_endless
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.report import Result
 
+RUNAWAY = 1e6  # times the objective's magnitude at the start
 NO_MINIMISER = (
     "The objective has no finite minimiser: it keeps falling as the unknowns grow. In a classifier this means"
     " that the data is separable, in whole or in part. A penalty or bounds will give it one."
@@ -51,14 +52,19 @@ class Verdicts:
         is_doubtful = judge.has_floor or step.solution.is_doubtful or centre.violation > 1e-5
         if step.status == Status.UNBOUNDED and not is_doubtful:
             return self.unless_feasible() or outcome.unbounded(judge.estimator, step.x, step.duals)
+        has_run_away = step.status == Status.INACCURATE and centre.objective < -RUNAWAY * judge.scale
+        if has_run_away and not is_doubtful and (ray := steady_fall(judge.estimator, centre)) is not None:
+            return self.unless_feasible() or outcome.unbounded(judge.estimator, ray, step.duals)
         is_creeping = proposal.decrease < np.inf and ratio > SLOW and judge.strained(centre)
         if is_creeping and judge.is_feasible(centre):
             return self._endless_fall(centre, proposal, steps, ratio)
         return None
 
     def _optimum(self, centre: Centre, proposal: Proposal) -> Result:
-        tails = self.judge.estimator.one_sided
-        if tails and tails.is_endless(centre, proposal.prices, self.judge.tolerance(centre)):
+        judge, tails = self.judge, self.judge.estimator.one_sided
+        # On the floor no limit costs anything, and the tolerance is too fine to tell a price from its noise.
+        worthless = np.inf if judge.is_on_floor(centre) else judge.tolerance(centre)
+        if tails and tails.is_endless(centre, proposal.prices, worthless):
             return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
         return self.result(Status.OPTIMAL, centre, proposal)
 

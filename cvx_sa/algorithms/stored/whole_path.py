@@ -38,7 +38,11 @@ MAX_STEPS = 100
 def is_best(estimator: Estimator) -> bool:
     trackers, rows = estimator.trackers, sum(tracker.all_rows for tracker in estimator.trackers)
     has_room = estimator.monitor.rows_left >= PASSES * rows
-    return has_room and all(map(_suits, trackers)) and any(map(_defeats_live_rows, trackers))
+    if not (has_room and all(map(_suits, trackers))):
+        return False
+    # Under curved cones each of the path's many steps is a long solve, so live rows are tried first.
+    is_cheap = estimator.model.small.is_polyhedral
+    return any(_defeats_live_rows(each) or (is_cheap and _has_small_categories(each)) for each in trackers)
 
 
 def _suits(tracker: Tracker) -> bool:
@@ -48,16 +52,21 @@ def _suits(tracker: Tracker) -> bool:
 
 
 def _defeats_live_rows(tracker: Tracker) -> bool:
-    """They would hold a crowd of ties, or all rows, or would misjudge small categories.
+    """They would hold a crowd of ties, or all rows.
 
     A live maximum needs an unknown of its own, so maxima give up sooner.
     """
     holds_all, ratio = tracker.keeps_all_live(tracker.all_rows), tracker.all_rows / tracker.live_rows
     if tracker.term.scores > 1:
         return holds_all or tracker.is_degenerate or (tracker.effort > 1 and ratio <= 2 * ROWS_PER_LIVE_ROW)
-    if tracker.keeps_ties or tracker.effort > 1:
-        return tracker.keeps_ties or holds_all
-    return tracker.is_sparse and not holds_all and ratio <= ROWS_PER_LIVE_ROW
+    return tracker.keeps_ties or (tracker.effort > 1 and holds_all)
+
+
+def _has_small_categories(tracker: Tracker) -> bool:
+    """Live hinges are apt to misjudge them."""
+    is_untried = tracker.term.scores == 1 and tracker.effort <= 1
+    is_short = tracker.all_rows <= ROWS_PER_LIVE_ROW * tracker.live_rows
+    return is_untried and is_short and tracker.is_sparse and not tracker.keeps_all_live(tracker.all_rows)
 
 
 class WholePath:
