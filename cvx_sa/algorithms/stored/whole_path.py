@@ -63,8 +63,8 @@ def _defeats_live_rows(tracker: Tracker) -> bool:
 
 
 def _has_small_categories(tracker: Tracker) -> bool:
-    """Live hinges are apt to misjudge them."""
-    is_untried = tracker.term.scores == 1 and tracker.effort <= 1
+    """Live hinges are apt to misjudge them from a cold start. From a warm one they do as well as the path."""
+    is_untried = tracker.term.scores == 1 and tracker.effort <= 1 and not tracker.repeated
     is_short = tracker.all_rows <= ROWS_PER_LIVE_ROW * tracker.live_rows
     return is_untried and is_short and tracker.is_sparse and not tracker.keeps_all_live(tracker.all_rows)
 
