@@ -4,6 +4,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 
+from benchmarks.families import make
 from benchmarks.random_models import RandomModel, draw_recipe, judge
 from cvx_sa import SA_IPM
 from cvx_sa.algorithms import wide
@@ -194,3 +195,10 @@ def test_a_separable_exponential_loss_with_one_boxed_unknown_ends_near_zero():
         y, w = np.sign(X @ rng.normal(size=3)), cp.Variable(3)
         problem = cp.Problem(cp.Minimize(cp.mean(cp.exp(-cp.multiply(y, X @ w)))), [cp.abs(w[-1]) <= 1000])
         assert 0 <= problem.solve(solver=SA_IPM) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+def test_a_few_positives_that_a_limit_lets_be_separated():
+    problem, _ = make("neyman-pearson", rows=600, features=100, seed=1, rare_positives=True).problem()
+    with pytest.warns(UserWarning, match="no finite minimiser"):
+        assert 0 <= problem.solve(solver=SA_IPM) < 1e-7

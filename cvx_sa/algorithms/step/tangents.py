@@ -19,7 +19,7 @@ from cvx_sa.ipm.program import Program, Solution, Status
 
 ROUNDS = 12
 FACES = 12  # in one round
-FAIR = 1e-2  # of a step's decrease and of its bends: the next step's model will differ by as much
+FAIR = 1e-7  # of a step's decrease: far from the optimum, rounding may bar the gap that was asked for
 
 
 class Bend(NamedTuple):
@@ -85,7 +85,7 @@ def _newton(
         bound, least = found.dual_objective - old @ misses - fall, FAIR * abs(value)
         is_close = new @ misses + fall <= max(gap or tol * abs(value), least)
         is_exact = found.status == Status.OPTIMAL or found.objective - found.dual_objective <= least
-        if is_close and is_exact and (excess <= tol * sizes + FAIR * (hessians @ x @ x)).all():
+        if is_close and is_exact and (excess <= tol * sizes).all():
             return replace(
                 found, status=Status.OPTIMAL, objective=value, dual_objective=bound, iterations=count
             )
