@@ -225,3 +225,8 @@ def test_a_wide_huber_loss_that_a_linear_term_outweighs_is_unbounded(seed):
     problem = cp.Problem(cp.Minimize(cp.mean(cp.huber(table @ w - rng.normal(size=400))) + prices @ w))
     problem.solve(solver=SA_IPM, max_passes=15)
     assert problem.status == cp.UNBOUNDED
+
+
+def test_a_huber_fit_whose_quadratics_stall_goes_on_in_exact_form():
+    problem, _, _ = realistic_model(1800325)
+    assert problem.solve(solver=SA_IPM) == pytest.approx(problem.solve(solver=cp.CLARABEL), rel=1e-6)

@@ -220,11 +220,17 @@ class Search:
         return not self.tol and (options.time_limit is not None or options.callback is not None)
 
     def _at_a_dead_end(self, verdicts: Verdicts) -> Result:
-        """Steps towards zero never reach it, and only there do its ties show and its cones hold."""
+        """Steps towards zero never reach it, and only there do its ties show and its cones hold.
+
+        A Huber loss gets one more chance too, with its rows in exact form.
+        """
         centre, small = cast(Centre, self.centre), self.model.small
         swept = np.clip(centre.x * (np.abs(centre.x) > DUST), small.lower, small.upper)
-        is_dusty = (swept != centre.x).any() and not self.judge.is_nearly_solved(centre)
-        result = self._finish(verdicts, self.estimator.restart(swept), None) if is_dusty else None
+        is_dusty, result = (swept != centre.x).any(), None
+        if not self.judge.is_nearly_solved(centre):
+            is_sharper = any([tracker.sharpen(regardless=True) for tracker in self.estimator.trackers])
+            if is_dusty or is_sharper:
+                result = self._finish(verdicts, self.estimator.restart(swept), None)
         return result or verdicts.short_of_tolerance(cast(Centre, self.centre), cast(Proposal, self.proposal))
 
     def _out_of_budget(self, verdicts: Verdicts) -> Result:
