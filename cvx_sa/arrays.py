@@ -55,12 +55,12 @@ def mixed_square(full: Array, others: Matrix, is_full: Array) -> Array:
     total = np.empty((len(is_full), len(is_full)))
     total[:count, :count], total[count:, count:] = square(full), square(others)
     total[count:, :count], total[:count, count:] = mixed, mixed.T
-    return reordered(total, np.argsort(np.argsort(~is_full, kind="stable")))
+    return principal(total, np.argsort(np.argsort(~is_full, kind="stable")))
 
 
-def reordered(matrix: Array, order: Array) -> Array:
-    """With its rows and its columns taken in this order."""
-    return matrix.take(order, 0).take(order, 1)
+def principal(matrix: Array, indices: Array) -> Array:
+    """A copy of these rows and the same columns, in this order."""
+    return matrix.take(indices, 0).take(indices, 1)
 
 
 def _sparse_square(matrix: Matrix) -> Array:

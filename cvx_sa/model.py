@@ -17,7 +17,7 @@ from typing import cast
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix, reordered
+from cvx_sa.arrays import Array, Matrix, principal
 from cvx_sa.ipm.program import Program
 from cvx_sa.losses.base import Loss
 from cvx_sa.rows.columns import Column, factored
@@ -101,7 +101,7 @@ class Term:
     def pull_back_hessian(self, hessian: Array) -> Array:
         """Where an unknown's parts cancel, as a fixed return and its mean do, what is left is noise."""
         if self._factor is not None:
-            hessian = hessian if self._order is None else reordered(hessian, self._order)
+            hessian = hessian if self._order is None else principal(hessian, self._order)
             return hessian if abs(self._factor) == 1 else self._factor**2 * hessian
         pulled = self.pull_back(self.pull_back(hessian).T)
         parts = abs(self._transposed) @ np.sqrt(np.abs(np.diag(hessian)))

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cvx_sa.arrays import Array, dense
+from cvx_sa.arrays import Array, dense, principal
 from cvx_sa.ipm.deadline import is_overdue
 from cvx_sa.ipm.kkt.bordered import Bordered
 from cvx_sa.ipm.program import ROUNDING, Duals, Place, Program, Solution, Status
@@ -58,7 +58,7 @@ class ActiveSet:
 
     def _factor(self, free: Array, active: Array) -> Bordered:
         columns = self.columns[free]
-        M = self.P.take(free, 0).take(free, 1)
+        M = principal(self.P, free)
         M *= columns
         M *= columns[:, None]
         border = self.G[active][:, free] * columns * self.rows[active, None]

@@ -31,15 +31,15 @@ class Table:
     places: Array | None = None  # of each of the given rows among these, if some were merged
 
     def rewritten(self, term: Term) -> Term:
-        if self.rows is term.rows:
-            return term
+        if not self.splits:
+            return term if self.rows is term.rows else replace(term, rows=self.rows)
         parts, order = self._parts(term)
         coefficients, shift = term.coefficients[order], term.shift[order]
         return replace(term, rows=self.rows, parts=parts, coefficients=coefficients, shift=shift)
 
     def spread(self, term: Term, result: TermResult) -> TermResult:
         """From the result of the rewritten term to that of the term itself."""
-        if result.tangent is not None:
+        if self.splits and result.tangent is not None:
             loss, theta = result.tangent
             result = replace(result, tangent=(loss, theta[np.argsort(self._parts(term)[1])]))
         if self.places is None or result.live is None or result.slopes is None:

@@ -68,7 +68,8 @@ class Estimator:
 
         if self.monitor.can_spare_a_pass(stages[-1].size):
             self.one_sided = one_sided(self.model, [partial(level, s) for s in stages[-2:]], self.workers)
-        return np.clip(x, self.small.lower, self.small.upper)
+        small = self.small
+        return np.clip(x, small.lower, small.upper)
 
     @property
     def small(self) -> Program:

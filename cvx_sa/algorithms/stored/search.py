@@ -96,9 +96,8 @@ class Search:
             estimator.begin(stage, self.x, first=settled is None)
             centre = estimator.restart(start) if settled is None else self._enter(start, settled)
             if settled is None and estimator.one_sided and not estimator.one_sided.is_pinned:
-                centre = estimator.restart(
-                    start := guess
-                )  # no other rows are left to give the objective a size
+                start = guess  # no other rows are left to give the objective a size
+                centre = estimator.restart(start)
             if not stage.final:
                 settled = self._approach(centre)
                 self.guide = Guide(stage) if self.model.parametric else None
