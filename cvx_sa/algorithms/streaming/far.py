@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from cvx_sa.algorithms.leverage import leverage_axes, leverages, unit_axes
 from cvx_sa.algorithms.streaming.tally import metric
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
@@ -38,13 +39,11 @@ class Ruler:
 
     def leverage(self, batch: Batch) -> Array:
         chunk = Chunk(self.term, batch)
-        return chunk.weight * (chunk.moves(self._root) ** 2).reshape(-1, chunk.count).sum(axis=0)
+        return leverages(chunk.moves(self._axes), chunk.weight)
 
     @cached_property
-    def _root(self) -> Array:
-        """Directions along which a row's squared moves add up to its leverage."""
-        scale, sizes, axes = _unit_axes(self.gram, 0.0)
-        return (axes / np.sqrt(np.maximum(sizes, 1e-12 * len(sizes)))).T / scale
+    def _axes(self) -> Array:
+        return leverage_axes(self.gram)
 
 
 def farthest(rulers: Sequence[Ruler], batch: Batch, most: int = FEW) -> Array:
@@ -82,7 +81,7 @@ def novelty(far: Chunk, others: Array) -> Array:
 
     Only there is a prior safe. On an outlier, even a slight one would outweigh all the other rows.
     """
-    scale, sizes, axes = _unit_axes(others, metric(far).diagonal())
+    scale, sizes, axes = unit_axes(others, metric(far).diagonal())
     free = axes[:, sizes < 1e-13 * len(sizes)].T / scale
     if not len(free):
         return np.zeros(far.count)
@@ -114,10 +113,3 @@ class Held:
         key = max(self.rows) + 1
         rows = Rows({**self.rows, key: weight / self.count, key + 1: tilt.T / self.count})
         return replace(self.term, rows=rows, weight=Field(key), tilt=Field(key + 1))
-
-
-def _unit_axes(gram: Array, fallback: Array | float) -> tuple[Array, Array, Array]:
-    """The scales that give a unit diagonal, and the eigenvalues and eigenvectors in them."""
-    squares = np.where(gram.diagonal() > 0, gram.diagonal(), fallback)
-    scale = np.sqrt(np.where(squares > 0, squares, max(1e-60 * squares.max(), 1e-200)))
-    return scale, *np.linalg.eigh(gram / scale / scale[:, None])

@@ -11,15 +11,10 @@ import numpy as np
 from cvx_sa.algorithms.step.subproblem import nearest_feasible
 from cvx_sa.algorithms.streaming.confidence import Confidence
 from cvx_sa.algorithms.streaming.drift import DRIFT, Order
+from cvx_sa.algorithms.streaming.pilot import solve_pilot, solve_with_prior
 from cvx_sa.algorithms.streaming.saving import batch_arrays, saved_batch, saved_track, track_arrays
 from cvx_sa.algorithms.streaming.softening import can_soften
-from cvx_sa.algorithms.streaming.surrogate import (
-    SOLVED,
-    Version,
-    solve_pilot,
-    solve_versions,
-    solve_with_prior,
-)
+from cvx_sa.algorithms.streaming.surrogate import SOLVED, Version, solve_versions
 from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.algorithms.streaming.verdicts import is_surely_unbounded, is_surely_worse, least_violation
 from cvx_sa.arrays import Array

@@ -7,8 +7,9 @@ from dataclasses import fields
 import numpy as np
 import scipy.sparse as sp
 
+from cvx_sa.algorithms.streaming.stage import Stage
 from cvx_sa.algorithms.streaming.tally import Tally
-from cvx_sa.algorithms.streaming.track import Stage, Track
+from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch

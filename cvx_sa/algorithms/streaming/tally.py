@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 from scipy.linalg import block_diag
 
+from cvx_sa.algorithms.leverage import leverages, row_squares
 from cvx_sa.algorithms.streaming.softening import Softened
 from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
@@ -70,7 +71,7 @@ class Glance:
         self.chunk = Chunk(term, batch)
         moves = self.chunk.moves(directions)
         self.z = moves[0] + self.chunk.offset
-        self.leverage = self.chunk.weight * _squares(moves[1:])
+        self.leverage = leverages(moves[1:], self.chunk.weight)
 
 
 class _Look:
@@ -90,7 +91,7 @@ class _Look:
         for sizes in self.values, self.slopes, self.leverage, self.bend:
             sizes[..., left_out] = 0
         self.leverage /= max(self.leverage.sum() / unknowns, 1)  # many rows in a new direction share it
-        self.pull = _relative(_squares(self.slopes))
+        self.pull = _relative(row_squares(self.slopes))
 
     def importance(self) -> Array:
         return (1 + _relative(self.leverage)) * (1 + _relative(self.bend) + self.pull)
@@ -154,12 +155,6 @@ def metric(chunk: Chunk, weight: Array | float = 1.0) -> Array:
 
 def diagonal_blocks(blocks: Sequence[Array]) -> Array:
     return blocks[0] if len(blocks) == 1 else block_diag(*blocks)
-
-
-def _squares(values: Array) -> Array:
-    """The sum of squares over all axes but the rows'."""
-    table = values.reshape(-1, values.shape[-1])
-    return np.einsum("kn,kn->n", table, table)
 
 
 def _trace(curvature: Array | Curvature) -> Array:

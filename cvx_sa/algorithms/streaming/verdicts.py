@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cvx_sa.algorithms.streaming.surrogate import SOLVED, scaled, solve_pilot, with_ridge
+from cvx_sa.algorithms.streaming.pilot import scaled, solve_pilot, with_ridge
+from cvx_sa.algorithms.streaming.surrogate import SOLVED
 from cvx_sa.algorithms.streaming.tally import metric
 from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
