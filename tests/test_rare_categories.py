@@ -108,3 +108,19 @@ def test_a_separable_category_that_the_sample_misses_is_not_plainly_optimal(seed
     problem = cp.Problem(cp.Minimize(cp.sum(cp.logistic(scores) - cp.multiply(labels, scores))))
     with pytest.warns(UserWarning, match="separable"):
         problem.solve(solver=SA_IPM, seed=seed)
+
+
+def test_a_quantile_far_from_zero_takes_no_more_passes():
+    """A rounding as wide as the targets pushes all residuals to one side, which must not keep it wide."""
+    rng = np.random.default_rng(0)
+    X = np.c_[np.ones(40_000), rng.normal(size=(40_000, 39))]
+    y = X[:, 1] + rng.normal(size=len(X))
+
+    def solve(shift):
+        residuals = y + shift - X @ cp.Variable(40)
+        problem = cp.Problem(cp.Minimize(cp.mean(cp.maximum(0.9 * residuals, -0.1 * residuals))))
+        return problem.solve(solver=SA_IPM), problem.solver_stats.extra_stats.passes
+
+    (value, passes), (far_value, far_passes) = solve(0), solve(1000)
+    assert far_value == pytest.approx(value, rel=2e-8)
+    assert far_passes < passes + 2

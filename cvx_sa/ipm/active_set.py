@@ -45,6 +45,7 @@ class ActiveSet:
         self.equality = np.arange(len(program.h)) < program.cones.zero
         # Units: curvature sets them where there is some, and the rows of G elsewhere.
         root = np.sqrt(np.maximum(self.P.diagonal(), 0.0))
+        self.slope_noise = ROUNDING * np.sqrt(program.magnitude) * root
         flat = root == 0
         self.columns = np.where(flat, 0, 1 / root)
         self.rows = reciprocal(self.G_sizes @ self.columns)
@@ -89,7 +90,7 @@ class ActiveSet:
             dual_room = self.tol * (dual_room + 1e-3 * np.minimum(floor, 1e3 * dual_room.max(initial=0)))
             # Where columns are nearly collinear, Px is far smaller than its terms and their rounding.
             noise = ROUNDING * (self.P_sizes @ np.abs(x))
-            dual_room += np.minimum(noise, 1e4 * dual_room)
+            dual_room += np.minimum(noise, 1e4 * dual_room) + self.slope_noise
             row_sizes = np.abs(p.h) + self.G_sizes @ np.minimum(
                 p.magnitudes(x, columns), 1e4 * p.magnitudes(x)
             )
@@ -124,7 +125,7 @@ class ActiveSet:
                 error = np.abs((gradient + signs) * x)[free].sum() + np.abs(z * slack)[active].sum()
                 value = float(x @ (Px / 2 + p.q) + p.l1 @ np.abs(x - p.kink) + p.constant)
                 terms = np.abs(x) @ (self.slopes + np.abs(Px)) + abs(value)
-                if error <= self.tol * terms + noise @ np.abs(x) or not x.any():
+                if error <= self.tol * terms + (noise + self.slope_noise) @ np.abs(x) or not x.any():
                     status = Status.OPTIMAL if gap is None or error <= gap else Status.INACCURATE
                     return Solution(
                         status, x, Duals(z, lower, upper), value, value - error, 0.0, count, places_of(p, x)

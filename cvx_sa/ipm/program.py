@@ -142,6 +142,7 @@ class Program:
     cones: Cones
     hinges: tuple[Hinges, ...] = ()
     origin: Array | None = None  # if x is a step from here, the constraints are as uncertain as its rounding
+    magnitude: float = 0.0  # of the losses behind P and q, whose rounding errors are in q
 
     @property
     def size(self) -> int:

@@ -46,6 +46,7 @@ class Builder:
         first = small.cones.zero + small.cones.nonneg
         self.sums = [Row(first + k) for k in range(sums)]
         self.hinges: list[Hinges] = []
+        self.magnitude = 0.0  # of the objective's smooth terms
         self._squares: list[tuple[Array, Matrix]] = []
         self._nonneg: list[tuple[list[Block], Array]] = []
         self._second_order: list[tuple[list[Block], Array]] = []
@@ -115,6 +116,7 @@ class Builder:
             cones,
             tuple(self.hinges),
             padded(centre, 0.0),
+            self.magnitude,
         )
 
     def small_duals(self, duals: Duals) -> Duals:

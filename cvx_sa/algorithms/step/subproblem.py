@@ -92,8 +92,9 @@ def solve_subproblem(
             row.add(columns, gradient)
             if hessian is not None and row.index is None:
                 builder.add_square(columns, hessian)
+                builder.magnitude += local.magnitude
             elif hessian is not None:
-                bends.append(Bend(row, columns, hessian, 1e-2 * local.magnitude))
+                bends.append(Bend(row, columns, hessian, local.magnitude))
         inverses.append(add_live_rows(builder, row, live) if live is not None and len(live.indices) else None)
 
     solution, last = None, None if warm is None else warm.solution
@@ -102,7 +103,7 @@ def solve_subproblem(
         solution = solve_by_tangents(builder.program(prices is None), bends, guesses, tol, gap, last)
     if solution is None:
         for bend in bends:
-            add_quadratic(builder, *bend)
+            add_quadratic(builder, bend.row, bend.columns, bend.hessian, 1e-2 * bend.magnitude)
         solution = solve_in_groups(builder.program(prices is None), tol, gap, last)
     duals, size = solution.duals, small.size
     return Step(

@@ -28,7 +28,7 @@ class Bend(NamedTuple):
     row: Row
     columns: Array
     hessian: Array
-    size: float  # about how much it will add
+    magnitude: float  # of its term
 
 
 def solve_by_tangents(
@@ -56,6 +56,8 @@ def solve_by_tangents(
         places, z = warm.places, warm.duals.z.copy()
     balanced = np.linalg.norm(program.q) / np.linalg.norm(program.G[rows], axis=1)
     z[rows] = [guesses.get(row, own) for row, own in zip(rows, balanced, strict=True)]
+    priced = sum(np.nan_to_num(z[bend.row.index], posinf=0) * bend.magnitude for bend in bends)
+    program = replace(program, magnitude=program.magnitude + float(priced))
     with np.errstate(all="ignore"):
         return _newton(program, rows, hessians, places, z, max(tol, 1e-15), gap)
 

@@ -29,8 +29,6 @@ from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, dense
 from cvx_sa.ipm.program import Program
 from cvx_sa.losses.extension import widened
-from cvx_sa.losses.log_sum_exp import LogSumExp
-from cvx_sa.losses.logistic import Logistic
 from cvx_sa.losses.rounding import Rounded
 from cvx_sa.model import Model, Term
 from cvx_sa.rows.stored import Rows
@@ -100,8 +98,7 @@ class Estimator:
         """
         has_fallen = self.first_stage and centre.magnitude < self.stage.noise * scale
         classifies = all(
-            isinstance(each.original.loss, Logistic | LogSumExp)
-            or (has_fallen and isinstance(each.term.loss, Rounded) and each.term.tilt == 0.0)
+            each.classifies or (has_fallen and isinstance(each.term.loss, Rounded) and each.term.tilt == 0.0)
             for each in self.trackers
         )
         return self.stage.noise * max(centre.magnitude, scale if classifies else 1e-6 * scale)

@@ -35,17 +35,18 @@ NEGLIGIBLE = 1e-12  # of a term
 class OneSided:
     far: Array  # their values, and 0 for the other unknowns
     bounds: set[int | None]  # of the terms that hold their rows
-    is_pinned: bool = True
+    is_pinned: bool = True  # whether all still are
 
     def pinned(self, small: Program) -> Program:
-        values, held = np.clip(self.far, small.lower, small.upper), self.is_pinned & (self.far != 0)
+        values, held = np.clip(self.far, small.lower, small.upper), self.far != 0
         lower, upper = (np.where(held, values, bounds) for bounds in (small.lower, small.upper))
         return replace(small, lower=lower, upper=upper)
 
     def check(self, term: Term, summary: Summary) -> None:
-        """Lets them go if their rows have not vanished. What is left of a tail is its slope in the scores."""
-        left = np.abs(summary.gradient) @ np.abs(term.coefficients @ self.far) / FAR
-        self.is_pinned &= not left > NEGLIGIBLE * summary.magnitude
+        """Lets a term's go if their rows have not vanished. What is left of a tail is its slope."""
+        left = np.abs(term.pull_back(summary.gradient) * self.far[term.columns]) / FAR
+        if left.sum() > NEGLIGIBLE * summary.magnitude:
+            self.far[term.columns[left > 0]], self.is_pinned = 0.0, False
 
     def is_endless(self, centre: Centre, prices: Prices, worthless: float) -> bool:
         """Whether the objective gains by them, which it does not through a limit with room to spare."""

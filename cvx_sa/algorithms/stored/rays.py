@@ -19,6 +19,7 @@ from cvx_sa.losses.power import FallingPower
 from cvx_sa.model import Term
 
 FAR = 30  # Newton steps
+VANISHED = 1e-9  # they leave less of an exponential tail
 NOISE = 1e-7  # in a ray from the interior-point core
 ESCAPED = 1e-11, 1e-14  # and in an x that has run far, or has also drifted where no loss cares
 
@@ -180,8 +181,14 @@ def _fall_beyond(
     trial = estimator.evaluate(centre.x + move, refresh, centre)
     pairs = zip(trial.summaries, centre.summaries, strict=True)
     breaks_rows = any(after.excess > now.excess + 1e-10 * now.typical_score for after, now in pairs)
+    # Where classes separate, the whole objective vanishes. Each step then spends what it can of a limit on
+    # the other class's loss, so a long one overspends it, although the next would mend that at no cost.
+    has_vanished = trial.magnitude < VANISHED * centre.magnitude
+    firm = {each.term.bound for each in estimator.trackers if not (has_vanished and each.classifies)}
     breaks_sums = any(
-        excess > centre.excesses[j] + 1e-6 * centre.scales[j] for j, excess in trial.excesses.items()
+        excess > centre.excesses[j] + 1e-6 * centre.scales[j]
+        for j, excess in trial.excesses.items()
+        if j in firm
     )
     if breaks_rows or breaks_sums or trial.strain < 0.5:  # the last if it moves no score
         return None

@@ -82,6 +82,10 @@ class Tracker:
         return isinstance(self.original.loss, SmoothLoss) and self.original.loss.asymptotic
 
     @property
+    def classifies(self) -> bool:
+        return isinstance(self.original.loss, Logistic | LogSumExp)
+
+    @property
     def has_chords(self) -> bool:
         """Not in a limit, where their excess of curvature would make a step seem infeasible."""
         is_poisson = isinstance(self.original.loss, Exponential) and self.original.tilt != 0.0
@@ -161,8 +165,7 @@ class Tracker:
 
     def use_chords(self) -> None:
         """A classifier takes one, since on a separable tail it would never seem to arrive."""
-        classifies = isinstance(self.term.loss, Logistic | LogSumExp)
-        self.chord_steps = self.has_chords * (1 if classifies else CHORD_STEPS)
+        self.chord_steps = self.has_chords * (1 if self.classifies else CHORD_STEPS)
 
     def begin_stage(
         self, stage: Stage, count: int, first: bool, again: bool, scores: Callable[[], Array]
@@ -204,7 +207,10 @@ class Tracker:
         if sharp.multiscore and not distances.any():  # as the wrong classes are at the start
             distances = np.ptp(scores, axis=0)
         sides = [side for side in (distances[distances > 0], -distances[distances < 0]) if len(side)]
-        width = 0.35 * min((float(np.median(side)) for side in sides), default=np.inf)
+        if isinstance(self.term.loss, Rounded) and not sharp.multiscore:
+            # A wide rounding pushes all scores to one side, so their spread may be far less than that.
+            sides.append(2 * (gaps := np.abs(scores - np.median(scores)))[gaps > 0])
+        width = 0.35 * min((float(np.median(side)) for side in sides if len(side)), default=np.inf)
         if not width < (self.term.loss.width / 2 if isinstance(self.term.loss, Rounded) else np.inf):
             return False
         self.use_loss(Rounded(sharp, width))

@@ -96,6 +96,9 @@ class Verdicts:
         is_spent = proposal.conclusive and proposal.decrease <= judge.tolerance(centre)
         if judge.is_nearly_solved(centre) or (is_spent and judge.residual(centre) <= judge.tol):
             return self.result(Status.INACCURATE if judge.tol else Status.LIMIT, centre, proposal, ROUNDED)
+        classifies = all(each.classifies for each in judge.estimator.trackers)
+        if classifies and centre.magnitude <= judge.tol * judge.scale and judge.is_feasible(centre):
+            return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
         if centre.violation <= 1e-5 and (ray := escape(judge.estimator, centre)) is not None:
             return self.unless_feasible() or outcome.unbounded(judge.estimator, ray, proposal.step.duals)
         return self.unless_feasible() or self.result(Status.FAILED, centre, proposal, STALLED)
