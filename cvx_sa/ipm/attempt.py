@@ -49,6 +49,7 @@ class Attempt:
         """Until an optimum has lost nothing, if steps in the same units can bring that about."""
         attempt = self
         for step in range(MENDING_STEPS if self.status is Status.OPTIMAL else 0):
+            attempt = attempt._swept() or attempt
             # What passes for dust may be a part that matters only to itself.
             is_dusty = step < DUSTING_STEPS and self.program.origin is None and attempt._misses.rows.any()
             if not (is_dusty or attempt.is_lacking) or is_overdue() or not (found := self.path.mend()):
@@ -58,6 +59,14 @@ class Attempt:
                 break  # exact zeros are worth more
             attempt = Attempt(self.path, found)
         return attempt
+
+    def _swept(self) -> "Attempt | None":
+        """With exact zeros in place of the dust that misses a constraint, if it is still an optimum."""
+        if not self._misses.rows.any() or (x := self._misses.swept) is None:
+            return None
+        swept = Attempt(self.path, replace(self.found, x=x, objective=self.program.objective(x)))
+        is_optimal = swept.found.objective - self.found.dual_objective <= self.path.best[2].allowed_gap
+        return swept if is_optimal and not swept._misses.rows.any() else None
 
     @property
     def is_proven(self) -> bool:

@@ -44,7 +44,7 @@ def lost_costs(program: Program, solution: Solution, tol: float, gap: float | No
         room = np.minimum(room, errors / curvature)
         return is_tested & (errors > share * (own + sizes @ np.abs(z))) & (errors * room > least)
 
-    lost = beyond_dust(failing, sizes, solution.duals.z, 0.0)
+    lost, _ = beyond_dust(failing, sizes, solution.duals.z, 0.0)
     # Near an optimum of zero, the slopes of squares are dust as well.
     is_clear = abs(solution.objective - solution.dual_objective) < share * abs(solution.objective)
     return lost & (p.q[lost].any() or is_clear and slopes[lost].any())

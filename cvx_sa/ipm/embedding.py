@@ -107,9 +107,7 @@ def towards_feasibility(kkt: KKT, p: Point) -> Point:
     cones = p.form.cones
     cones.update(p.s, p.z)
     kkt.factor(p)
-    target = cones.target(p.mu, 0 * p.s, 0 * p.z)
-    dx, dz, Hdz = kkt.solve(-p.rx, target - p.rz)
-    ds = -target - Hdz
-    reach = cones.max_step(ds, dz)
-    step = step_length(p, Direction(dx, ds, dz, 0.0, 0.0, 1.0, reach if reach == 1 else 0.9 * reach))
-    return Point(p.form, p.x + step * dx, p.s + step * ds, p.z + step * dz, p.tau, p.kappa)
+    dx, dz, Hdz = kkt.solve(-p.rx, -p.rz)
+    reach = cones.max_step(-Hdz, dz)
+    step = step_length(p, Direction(dx, -Hdz, dz, 0.0, 0.0, 1.0, reach if reach == 1 else 0.9 * reach))
+    return Point(p.form, p.x + step * dx, p.s - step * Hdz, p.z + step * dz, p.tau, p.kappa)

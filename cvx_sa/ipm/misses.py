@@ -2,10 +2,12 @@
 
 A constraint whose terms all vanish at the optimum has no scale, and an interior point may miss it by all of
 its terms. Those are dust if they can be set to zero without a trace in any row that has more than dust.
+Only a polyhedral program may keep it, since a cone ties dust to much more: 1e-14 is the square of 1e-7.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
@@ -16,7 +18,7 @@ from cvx_sa.ipm.program import ROUNDING, Program
 
 FINEST = 1e-9  # a finer tolerance is left to the measures that have floors
 INHERITED = 1e-12  # of its terms; the error that a step's shift may have left in a constant
-CURVED_SHARE = 0.25  # of the tolerance, since the tangent of a limit on a square has four times its terms
+LINK_SHARE = 0.02  # of the tolerance: an atom can be a chain of cones and rows, whose misses add up
 DUST = 1e-6  # of the largest unknown
 
 
@@ -26,7 +28,8 @@ class Misses:
 
         That is for data that are infeasible by their own noise, such as w >= 0 and w = −1e-12.
         """
-        self.program, self.tol, self.rows = program, max(tol, FINEST), np.zeros(len(program.h), bool)
+        self.program, self.x, self.rows = program, x, np.zeros(len(program.h), bool)
+        self.tol = max(tol, FINEST) if program.is_polyhedral else max(LINK_SHARE * tol, FINEST / 10)
         if not len(program.h):
             return
         self.origin = origin = np.zeros(len(x)) if program.origin is None else program.origin
@@ -43,8 +46,11 @@ class Misses:
         self.rows = self._missed(self.point, np.full(len(self.h), self.tol))
 
     def are_more_than_dust(self) -> bool:
-        if not self.rows.any():
-            return False
+        return bool(self.rows.any()) and (not self.program.is_polyhedral or self.swept is None)
+
+    @cached_property
+    def swept(self) -> Array | None:
+        """x without the dust in the rows that it misses. None if they have more than that."""
         point, sizes, share = self.point, self.sizes, dust_share(self.tol)
         bounds = np.array([self.program.lower, self.program.upper]) + self.origin
         rest, least_bound = np.clip(0, *bounds), np.where(bounds == 0, np.inf, np.abs(bounds)).min(axis=0)
@@ -59,9 +65,10 @@ class Misses:
             is_missed = self._missed(swept, np.where(self.rows, self.tol, share))
             return has_trace | is_missed | self.rows & self._has_room(swept, share)
 
-        return bool(
-            beyond_dust(failing, sizes, point, np.where(np.abs(point - rest) <= most, rest, point)).any()
+        failed, swept = beyond_dust(
+            failing, sizes, point, np.where(np.abs(point - rest) <= most, rest, point)
         )
+        return None if failed.any() else np.where(swept == point, self.x, swept - self.origin)
 
     def _missed(self, x: Array, tol: Array) -> Array:
         """For each row, whether its constraint is missed by more than `tol`, beyond what noise explains."""
@@ -83,7 +90,7 @@ class Misses:
             if (errors[~outside] > 0).any():
                 z = cones.apart(z)
                 own = np.abs(z @ program.h) + abs(z @ program.G) @ np.abs(x)
-                outside |= errors > CURVED_SHARE * tol[starts] * own
+                outside |= errors > tol[starts] * own
         return np.append(fails, outside).repeat(cones.sizes())
 
     def _has_room(self, swept: Array, share: float) -> Array:
@@ -105,12 +112,14 @@ def dust_share(tol: float) -> float:
     return 1e3 * max(tol, 1e-8)
 
 
-def beyond_dust(failing: Callable[[Array], Array], sizes: Matrix, v: Array, rest: Array | float) -> Array:
-    """The equations that fail as the entries of v in failing ones are put to rest, unless all end well."""
+def beyond_dust(
+    failing: Callable[[Array], Array], sizes: Matrix, v: Array, rest: Array | float
+) -> tuple[Array, Array]:
+    """Puts v to rest in failing equations. Gives those that failed, unless all end well, and the last v."""
     failed = fails = failing(v)
     while fails.any():
         before, v = v, np.where(fails @ sizes > 0, rest, v)
         if np.array_equal(before, v):
-            return failed
+            return failed, v
         failed = failed | (fails := failing(v))
-    return fails
+    return fails, v

@@ -215,23 +215,30 @@ class Means:
     def __init__(self, exponents: Array) -> None:
         self.exponents = exponents
 
+    def _lifted(self, bases: Array, last: Array) -> Array:
+        """What each base would have to be for the cone to hold, given the others."""
+        powers = np.maximum(bases, 0) ** self.exponents
+        positive = np.where(powers > 0, powers, 1)
+        alone = (powers == 0).sum(axis=1, keepdims=True) == (powers == 0)
+        others = positive.prod(axis=1, keepdims=True) / positive * alone
+        return (np.abs(last) / others) ** (1 / self.exponents)
+
+    @np.errstate(all="ignore")
     def excess(self, s: Array) -> Array:
-        s, exponents = s.reshape(len(self.exponents), -1), self.exponents
-        bases, last = np.maximum(s[:, :-1], 0), np.abs(s[:, -1])
-        with np.errstate(all="ignore"):
-            # Shrink the last entry, or else raise one base.
-            powers = bases**exponents
-            shrink = last - powers.prod(axis=1)
-            positive = np.where(powers > 0, powers, 1)
-            alone = (powers == 0).sum(axis=1, keepdims=True) == (powers == 0)
-            others = positive.prod(axis=1, keepdims=True) / positive * alone
-            lift = np.fmin.reduce((last[:, None] / others) ** (1 / exponents) - bases, axis=1)
+        """Shrink the last entry, or else raise one base."""
+        s = s.reshape(len(self.exponents), -1)
+        bases, last = np.maximum(s[:, :-1], 0), s[:, -1:]
+        shrink = np.abs(last[:, 0]) - (bases**self.exponents).prod(axis=1)
+        lift = np.fmin.reduce(self._lifted(bases, last) - bases, axis=1)
         return np.maximum(np.fmin(shrink, lift), 0) + (bases - s[:, :-1]).sum(axis=1)
 
+    @np.errstate(all="ignore")
     def normal(self, s: Array) -> Array:
-        """The gradient of Π u^α − |w|, or else a normal of the faces that u is not inside."""
-        s, exponents = s.reshape(len(self.exponents), -1), self.exponents
-        bases, outside = s[:, :-1], (s[:, :-1] <= 0).any(axis=1, keepdims=True)
-        with np.errstate(all="ignore"):
-            slopes = exponents * (bases**exponents).prod(axis=1, keepdims=True) / bases
-        return np.hstack([np.where(outside, bases < 0, slopes), -np.sign(s[:, -1:]) * ~outside]).ravel()
+        """The gradient of Π u^α − |w| with a zero base lifted, or a normal of the faces that u is past."""
+        s = s.reshape(len(self.exponents), -1)
+        bases, last = s[:, :-1], s[:, -1:]
+        if not bases.all():
+            bases = np.where(bases == 0, np.nan_to_num(self._lifted(bases, last), posinf=0), bases)
+        outside = (bases <= 0).any(axis=1, keepdims=True)
+        slopes = self.exponents * (bases**self.exponents).prod(axis=1, keepdims=True) / bases
+        return np.hstack([np.where(outside, bases < 0, slopes), -np.sign(last) * ~outside]).ravel()
