@@ -63,11 +63,16 @@ def test_the_gap_bounds_the_distance_from_an_exact_solver(name, forced):
         assert dual == pytest.approx(constraint.dual_value, rel=1e-3, abs=1e-3)
 
 
-@pytest.mark.parametrize("held", [np.asarray, sp.csr_array])
+def beside_covariates(table):
+    """Too full for a sparse copy, so only the spreads speak for the path."""
+    return np.c_[table, np.random.default_rng(1).normal(size=(len(table), 15))]
+
+
+@pytest.mark.parametrize("held", [np.asarray, sp.csr_array, beside_covariates])
 def test_a_quantile_of_many_small_categories_has_duals_that_prove_it(held, proofs):
     table, y = panel(9000, 45)
-    w, above, below = cp.Variable(90), cp.Variable(9000, nonneg=True), cp.Variable(9000, nonneg=True)
-    fit = held(table) @ w + above - below == y
+    table, above, below = held(table), cp.Variable(9000, nonneg=True), cp.Variable(9000, nonneg=True)
+    fit = table @ cp.Variable(table.shape[1]) + above - below == y
     problem = cp.Problem(cp.Minimize(0.9 * cp.sum(above) + 0.1 * cp.sum(below)), [fit])
     problem.solve(solver=SA_IPM)
     slopes = -fit.dual_value
@@ -120,6 +125,15 @@ def test_an_optimum_of_zero_is_left_to_live_rows(forced):
     problem = cp.Problem(cp.Minimize(cp.norm1(X @ w - X @ truth)))
     problem.solve(solver=SA_IPM)
     assert forced and problem.status == cp.OPTIMAL and w.value == pytest.approx(truth, abs=1e-9)
+
+
+def test_a_path_that_starts_at_an_exact_fit_gives_up_at_once(forced):
+    truth, w = np.linspace(0.1, 1, 10), cp.Variable(10)
+    w.value = truth + 1e-13
+    problem = cp.Problem(cp.Minimize(cp.norm1(X @ w - X @ truth)))
+    problem.solve(solver=SA_IPM, warm_start=True)
+    assert forced == [None] and problem.status == cp.OPTIMAL and w.value == pytest.approx(truth, abs=1e-9)
+    assert problem.solver_stats.num_iters < 10
 
 
 def test_an_unbounded_model_says_so(forced):

@@ -23,7 +23,7 @@ from cvx_sa.algorithms.stored.sampling import (
     sparse_entries,
     wants_whole_hessian,
 )
-from cvx_sa.algorithms.stored.spreads import fit_spreads
+from cvx_sa.algorithms.stored.spreads import differ_widely, fit_spreads
 from cvx_sa.algorithms.stored.stages import Stage, all_rows, few_rows, stages, tables
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array, dense
@@ -80,7 +80,8 @@ class Estimator:
                     tracker.sample_gram = None
                 elif not self.stage.whole:
                     tracker.sample_gram = self._fold_gram(k, x)
-                elif stage.final and tracker.term.scores == 1:
+                is_rounded_on_all = any(each.soft and each.whole for each in (self.stage, stage))
+                if is_rounded_on_all and not tracker.even and tracker.term.scores == 1:
                     self._fit_spreads(tracker, x, 0.3 * tracker.term.loss.width)
                 tracker.metric = tracker.metric if stage.soft else tracker.sample_gram
         again = self.stage.soft and self.stage.samples == stage.samples
@@ -274,6 +275,7 @@ class Estimator:
         term, rows = tracker.term, self.rows(tracker)
         self.monitor.visit_regardless(rows.count)
         tracker.spreads = fit_spreads(term, rows, term.theta(x), least, self.workers)
+        tracker.misleads_live_rows |= differ_widely(few_rows(term, rows), tracker.spreads)
 
     def _some_scores(self, tracker: Tracker, x: Array) -> Array:
         return few_rows(tracker.term, self.rows(tracker)).scores(tracker.term.theta(x))

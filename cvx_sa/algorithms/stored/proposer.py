@@ -1,5 +1,6 @@
 """The subproblem at a centre, and what is done when it has no solution."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -19,14 +20,21 @@ class Proposer:
         self._restoration: dict[int, float] | None = None  # its prices, while one is under way
         self._restored_at = np.inf
 
-    def propose(self, centre: Centre, gap: float | None) -> Proposal:
-        """A step whose subproblem is solved to this gap, or else the proof that the stage has no solution."""
+    def propose(self, centre: Centre, gap: float | None, gives_up: Callable[[], bool] = bool) -> Proposal:
+        """A step whose subproblem is solved to this gap, or else the proof that the stage has no solution.
+
+        If live rows leave it unbounded, the caller may give up, and gets that step as it is.
+        """
         centre = self.caution.sharpened(centre)
         while True:
             centre = self.estimator.with_live_rows(centre)
             proposal = self._solve_or_restore(centre, gap)
             step = proposal.step
             if step.status not in (Status.UNBOUNDED, Status.FAILED) or proposal.conclusive:
+                return proposal
+            for k in proposal.live if self.estimator.stage.final else ():
+                self.estimator.trackers[k].misleads_live_rows = True
+            if gives_up():
                 return proposal
             if self.caution.stop_approaching():
                 continue

@@ -184,8 +184,10 @@ class Search:
         if self._wants_whole_path and not judge.is_solved(centre):
             centre = self._along_the_whole_path(centre)
         if not judge.is_solved(centre):
-            self.proposal = descent.propose(centre, judge.accuracy(centre))
+            self.proposal = descent.propose(centre, judge.accuracy(centre), lambda: self._wants_whole_path)
             centre = self.centre = self.proposal.centre
+            if self.proposal.decrease == np.inf and self._wants_whole_path:
+                return self._examine(centre, descent)
             judge.hear(self.proposal)
         proposal = cast(Proposal, self.proposal)
         self._record(centre, proposal, judge.gap(centre))
@@ -206,7 +208,10 @@ class Search:
 
         for tracker in self.estimator.trackers:
             tracker.approaching = False
-        if proof := whole_path.WholePath(self.estimator, centre.x, self.tol or 1e-12).follow(reached):
+        path = whole_path.WholePath(
+            self.estimator, centre.x, self.tol or 1e-12, not self.estimator.first_stage
+        )
+        if proof := path.follow(reached):
             self.judge.hear(proof)
             self.proposal, self.centre, self.x = proof, proof.centre, proof.centre.x
         self.centre = self.centre or self.estimator.restart(self.x)

@@ -15,6 +15,7 @@ from cvx_sa.rows.stored import Rows, Sums
 from cvx_sa.rows.threads import Workers
 
 LOG_RANGE = (-2.0, 20.0)
+WIDE = 0.6  # a standard deviation of their logarithms
 
 
 def fit_spreads(term: Term, rows: Rows, theta: Array, least: float, workers: Workers) -> Array:
@@ -26,6 +27,10 @@ def fit_spreads(term: Term, rows: Rows, theta: Array, least: float, workers: Wor
 
 def spreads(chunk: Chunk, regression: Array) -> Array:
     return np.exp(np.clip(chunk.moves(regression[None])[0], *LOG_RANGE))
+
+
+def differ_widely(few: Chunk, regression: Array) -> bool:
+    return bool(np.log(spreads(few, regression)).std() > WIDE)
 
 
 def _moments(term: Term, theta: Array, least: float, batch: Batch, start: int) -> Sums:

@@ -61,6 +61,7 @@ class Tracker:
     chord_steps: int = 0  # how many more metrics may be made of chords
     chordal: bool = False  # whether this one is
     keeps_ties: bool = False
+    misleads_live_rows: bool = False  # whether its spreads differ widely, or they have left a step unbounded
     is_degenerate: bool = False  # whether many rows have tied, or a density has been far too thin
     pinned: Array = field(default_factory=lambda: np.arange(0))  # row constraints that stay live
     missed: Array | None = None  # a direction in θ along which the live rows were too few

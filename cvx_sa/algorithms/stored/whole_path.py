@@ -23,9 +23,10 @@ from cvx_sa.losses.piecewise_linear import Hinge, Maximum
 from cvx_sa.rows.stored import Rows
 
 LEAST_WIDTH = 32  # narrower live hinges are cheap, by pivots or in groups
-ROWS_PER_LIVE_ROW = 12  # up to which the path costs less than a few rounds of them
+ROWS_PER_LIVE_ROW = (12, 64)  # up to which the path costs less than a few rounds of them, and than many
 PASSES = 200  # that a budget must have left
-FIRST_MU, LEAST_MU = 0.5, 1e-12  # an optimum of zero needs less, and is left to live rows
+FIRST_MU = (0.5, 0.05)  # from the start, and from a fit
+LEAST_MU = 1e-12  # an optimum of zero needs less, and is left to live rows
 CUT = 25  # the factor by which a cut of μ aims to divide the bias
 CENTRED = 0.5  # the largest decrease, as a share of the bias, after which μ is cut
 SHORTER = np.array([0.5, 0.25, 0.1, 0.03, 0.003])
@@ -58,22 +59,29 @@ def _defeats_live_rows(tracker: Tracker) -> bool:
     """
     holds_all, ratio = tracker.keeps_all_live(tracker.all_rows), tracker.all_rows / tracker.live_rows
     if tracker.term.scores > 1:
-        return holds_all or tracker.is_degenerate or (tracker.effort > 1 and ratio <= 2 * ROWS_PER_LIVE_ROW)
+        return (
+            holds_all or tracker.is_degenerate or (tracker.effort > 1 and ratio <= 2 * ROWS_PER_LIVE_ROW[0])
+        )
     return tracker.keeps_ties or (tracker.effort > 1 and holds_all)
 
 
 def _has_small_categories(tracker: Tracker) -> bool:
-    """Live hinges are apt to misjudge them from a cold start. From a warm one they do as well as the path."""
-    is_untried = tracker.term.scores == 1 and tracker.effort <= 1 and not tracker.repeated
-    is_short = tracker.all_rows <= ROWS_PER_LIVE_ROW * tracker.live_rows
-    return is_untried and is_short and tracker.is_sparse and not tracker.keeps_all_live(tracker.all_rows)
+    """Live hinges are apt to misjudge them from a cold start. From a warm one they do as well as the path.
+
+    They take many rounds if the categories differ in spread, or if a classifier's sit whole on its margin.
+    """
+    if tracker.term.scores > 1 or tracker.repeated or tracker.keeps_all_live(tracker.all_rows):
+        return False
+    takes_many = tracker.misleads_live_rows or tracker.original.tilt == 0.0
+    is_short = tracker.all_rows <= ROWS_PER_LIVE_ROW[takes_many] * tracker.live_rows
+    return is_short and (tracker.misleads_live_rows or (tracker.is_sparse and tracker.effort <= 1))
 
 
 class WholePath:
-    def __init__(self, estimator: Estimator, x: Array, tol: float):
+    def __init__(self, estimator: Estimator, x: Array, tol: float, is_fitted: bool):
         self.estimator, self.small, self.tol = estimator, estimator.small, tol
         self.sums = [RoundedSum(term, x, estimator) for term in estimator.model.terms]
-        self.x, self.mu = x, FIRST_MU
+        self.x, self.mu = x, FIRST_MU[is_fitted]
         self._stuck_at, self._inertia = x, 0.0
         self._last_cut: tuple[float, float] | None = None  # μ and the bias before it
 
@@ -89,7 +97,7 @@ class WholePath:
             )
             accuracy = min(0.1 * self.tol, 1e-9), max(0.01 * allowed, 1e-5 * bias)
             step = solve_subproblem(self.small, self.x, locals_, *accuracy, step)
-            if step.status not in (Status.OPTIMAL, Status.INACCURATE) or self.mu < LEAST_MU or not allowed:
+            if step.status not in (Status.OPTIMAL, Status.INACCURATE) or self._is_blurred(allowed):
                 return None
             trials = [each.follow(self.x, step.x - self.x, self.mu, self._inertia) for each in self.sums]
             slack = sum(map(partial(self._slack, step), self.sums, locals_, trials))
@@ -110,6 +118,11 @@ class WholePath:
         objective = own + sum(local.value for local in locals_)
         magnitude = abs(own) + sum(local.magnitude for local in locals_)
         return objective, self.tol * max(abs(objective), CANCELLATION * magnitude)
+
+    def _is_blurred(self, allowed: float) -> bool:
+        """Whether rounding errors in the scores outweigh the corners' width, or the gap that is allowed."""
+        sizes = sum(each.gradient_sizes @ np.abs(each.term.theta(self.x)) for each in self.sums)
+        return bool(self.mu < LEAST_MU or allowed <= 1e-18 * sizes)
 
     def _own_change(self, x: Array) -> float:
         return self.small.objective(x) - self.small.objective(self.x)
