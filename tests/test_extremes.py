@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from programs import program
 
 from benchmarks.random_models import RandomModel, draw_recipe, judge
+from benchmarks.realistic_models import realistic_model
 from cvx_sa import SA_IPM
 from cvx_sa.algorithms.stored import edges
 from cvx_sa.ipm.misses import loses_constraints
@@ -292,3 +293,23 @@ def test_a_logarithm_whose_limit_has_huge_terms_that_cancel_is_not_unbounded():
     limits = [cp.sum(w) + c[0] - c[1] <= 1e4, c[0] >= c[1], c[1] >= 1e18]
     with pytest.raises(cp.SolverError, match="stopped making progress"):
         cp.Problem(cp.Maximize(cp.mean(cp.log(1 + A @ w))), limits).solve(solver=SA_IPM)
+
+
+def test_a_pair_of_inequalities_that_makes_an_equation_needs_no_interior():
+    """An outlier makes the limit huge, so the optimum comes from a retry."""
+    model, w = RandomModel(draw_recipe(1800121)), cp.Variable(16)
+    residuals = cp.multiply(np.sqrt(model.weights / model.limit), model.X @ w - model.y)
+    plain = cp.Problem(
+        cp.Minimize(cp.sum_squares(w + model.truth) + model.strength * cp.sum_squares(w)),
+        [cp.norm(residuals) <= 1, model.A[0] @ w == 0.1, w[0] == 0],
+    )
+    expected = plain.solve(cp.CLARABEL, tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11)
+    problem, _ = model.posed()
+    assert problem.solve(solver=SA_IPM) == pytest.approx(expected, rel=2e-8) and problem.status == cp.OPTIMAL
+
+
+def test_a_step_that_has_lost_costs_gives_way_to_an_inaccurate_retry():
+    """Otherwise the steps promise nothing while far from the optimum, and many are wasted."""
+    problem = realistic_model(1800325)[0]
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL and problem.solver_stats.num_iters <= 12

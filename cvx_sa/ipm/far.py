@@ -141,9 +141,8 @@ def _bears_out(first: Attempt, retry: Retry) -> bool:
 
 def _completed(attempts: list[Attempt], retry: Retry) -> Attempt | None:
     """Adds the retry. An x that has lost no rows is an optimum if it meets a bound that has lost no costs."""
-    if retry.status is not Status.OPTIMAL:
-        return None
-    attempts.append(retry.restored())
+    if retry.status in (Status.OPTIMAL, Status.INACCURATE):
+        attempts.append(retry.restored())
     optima = [each for each in attempts if each.status is Status.OPTIMAL]
     for point, bound in product(optima, optima):
         gap = abs(point.found.objective - bound.found.dual_objective)
@@ -176,9 +175,14 @@ def _loses_constants(far: Attempt) -> bool:
 
 
 def _has_interior(far: Attempt, solve: Solver) -> bool:
-    """Cones that never meet can come within any tolerance of each other, far enough out."""
+    """Cones that never meet can come within any tolerance of each other, far enough out.
+
+    Linear rows need no interior, and a pair of them that makes an equation has none.
+    """
     check = solve(presolve(constraints_only(far.program), trust_h=False)[0], units=far.path.form.columns)
     form, x = check.path.form, check.path.point.x / check.path.point.tau
     terms = form.cones.pool(np.abs(form.b) + form.times(np.abs(x), absolute=True), np.maximum)
-    excess = form.cones.excess(form.b - form.times(x) - 1e-10 * terms * form.cones.unit())
+    margins = 1e-10 * terms * form.cones.unit()
+    margins[form.cones.linear] *= -1e-3
+    excess = form.cones.excess(form.b - form.times(x) - margins)
     return check.status is Status.OPTIMAL and not excess[form.cones.zero :].any()

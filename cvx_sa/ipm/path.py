@@ -126,7 +126,8 @@ class Path:
             new = towards_feasibility(self.kkt, point)
         except np.linalg.LinAlgError:
             return None
-        if not (quality := self.judge.quality(new)).error <= 1:
+        has_gained = norm(new.rx) < 0.9 * norm(point.rx) or norm(new.rz) < 0.9 * norm(point.rz)
+        if not (has_gained and (quality := self.judge.quality(new)).error <= 1):
             return None
         self.point, self.best = new, (new, earlier, quality)
         self.iterations += 1
