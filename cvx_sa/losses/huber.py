@@ -36,6 +36,13 @@ class Huber(SmoothLoss):
     def curvature(self, z: Array) -> Array:
         return 2.0 * ((self.low <= z) & (z <= self.high))
 
+    def chord(self, z: Array, slope: Array | float) -> Array:
+        """That of the parabola which is least at 0, as in reweighted least squares."""
+        return np.divide(self.slope(z), z, out=np.full(z.shape, 2.0), where=z != 0)
+
+    def strain(self, z: Array, move: Array) -> Array:
+        return np.abs(move) / (self.high - self.low)
+
 
 @dataclass(frozen=True)
 class SharpHuber(KinkedLoss):

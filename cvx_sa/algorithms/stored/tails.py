@@ -78,7 +78,7 @@ def gap_by_tangents(judge: Judge, proposal: Proposal) -> float | None:
         (small.P.diagonal() > 0) | np.isfinite(small.upper - small.lower) | (abs(small.G).sum(axis=0) > 0)
     )
     if (
-        not is_held.any()
+        not (is_held & (small.lower < small.upper)).any()
         or proposal.live
         or not all(t.smooth and not (t.term.root or t.chordal) for t in estimator.trackers)
     ):

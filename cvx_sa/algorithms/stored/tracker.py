@@ -31,7 +31,7 @@ SOFT_PILOT_WIDTH = 32  # from here, Newton steps on a rounded hinge cost less th
 LOPSIDED = 0.035  # of the rows on one side of a hinge; the pilot then has half as many as unknowns
 MINORITY_PER_UNKNOWN = 20  # with more such rows, their density is the better guide
 LIVE_PER_MINORITY = 3
-CHORD_STEPS = 8
+CHORD_STEPS, REWEIGHTINGS = 8, 3
 MANY_CATEGORIES = 48  # unknowns; from here, a sample of uneven rows sends some of them astray
 ARRIVED = 1.0  # a strain below which a chord is no better than the curvature
 
@@ -87,11 +87,16 @@ class Tracker:
         return isinstance(self.original.loss, Logistic | LogSumExp)
 
     @property
+    def is_robust(self) -> bool:
+        """Whether it is a Huber loss that is linear on both sides, and has not been sharpened."""
+        return isinstance(loss := self.term.loss, Huber) and bool(np.isfinite(loss.high - loss.low))
+
+    @property
     def has_chords(self) -> bool:
         """Not in a limit, where their excess of curvature would make a step seem infeasible."""
         is_poisson = isinstance(self.original.loss, Exponential) and self.original.tilt != 0.0
         return self.term.bound is None and (
-            is_poisson or isinstance(self.term.loss, Rounded | Logistic | LogSumExp)
+            is_poisson or self.is_robust or isinstance(self.term.loss, Rounded | Logistic | LogSumExp)
         )
 
     @property
@@ -165,8 +170,8 @@ class Tracker:
         return True
 
     def use_chords(self) -> None:
-        """A classifier takes one, since on a separable tail it would never seem to arrive."""
-        self.chord_steps = self.has_chords * (1 if self.classifies else CHORD_STEPS)
+        """One for a separable tail or a narrow Huber zone, where the steps would never seem to arrive."""
+        self.chord_steps = self.has_chords * (1 if self.classifies or self.is_robust else CHORD_STEPS)
 
     def begin_stage(
         self, stage: Stage, count: int, first: bool, again: bool, scores: Callable[[], Array]
@@ -181,6 +186,8 @@ class Tracker:
         self.unevenness, self.chord_steps = self.unevenness * stage.final, 0
         if not (first or was_even) and self.width >= MANY_CATEGORIES:
             self.chord_steps = int(self.has_chords)
+        if first and self.is_robust and self.has_chords:  # few rows may start in its zone
+            self.chord_steps = REWEIGHTINGS
         if first and needs_extension(loss):
             self.use_loss(extended(loss, np.nan_to_num(scores())))
         least_width = SOFT_PILOT_WIDTH * (1 if self.term.bound is None else 2)
@@ -219,13 +226,12 @@ class Tracker:
 
     def sharpen(self, regardless: bool) -> bool:
         """Treats a Huber loss as kinked if too few rows are in its quadratic zone to give it a Hessian."""
-        loss = self.term.loss
-        if not isinstance(loss, Huber) or np.isinf(loss.high - loss.low):
+        if not self.is_robust:
             return False
         if not regardless and self.curved_rows >= min(10 * self.width, self.all_rows / 4):
             return False
-        self.use_loss(SharpHuber(loss))
-        self.metric, self.effort = None, 1.0
+        self.use_loss(SharpHuber(cast(Huber, self.term.loss)))
+        self.metric, self.effort, self.chord_steps, self.chordal = None, 1.0, 0, False
         return True
 
     def learn(self, request: Request, summary: Summary, count: int) -> None:

@@ -16,6 +16,7 @@ from cvx_sa.algorithms.stored.centre import CANCELLATION, Prices
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rounded_sum import RoundedSum, Trial
+from cvx_sa.algorithms.stored.sampling import LIGHT_ENTRIES
 from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
@@ -25,7 +26,7 @@ from cvx_sa.rows.stored import Rows
 LEAST_WIDTH = 32  # narrower live hinges are cheap, by pivots or in groups
 ROWS_PER_LIVE_ROW = (12, 64)  # up to which the path costs less than a few rounds of them, and than many
 PASSES = 200  # that a budget must have left
-FIRST_MU = (0.5, 0.05)  # from the start, and from a fit
+FIRST_MU = (0.5, 0.1)  # from the start, and from a fit
 LEAST_MU = 1e-12  # an optimum of zero needs less, and is left to live rows
 CUT = 25  # the factor by which a cut of μ aims to divide the bias
 CENTRED = 0.5  # the largest decrease, as a share of the bias, after which μ is cut
@@ -73,7 +74,8 @@ def _has_small_categories(tracker: Tracker) -> bool:
     if tracker.term.scores > 1 or tracker.repeated or tracker.keeps_all_live(tracker.all_rows):
         return False
     takes_many = tracker.misleads_live_rows or tracker.original.tilt == 0.0
-    is_short = tracker.all_rows <= ROWS_PER_LIVE_ROW[takes_many] * tracker.live_rows
+    weight = max((tracker.sparse_entries or tracker.width) / LIGHT_ENTRIES, 1)  # of a row, in a Hessian
+    is_short = tracker.all_rows * weight <= ROWS_PER_LIVE_ROW[takes_many] * tracker.live_rows
     return is_short and (tracker.misleads_live_rows or (tracker.is_sparse and tracker.effort <= 1))
 
 
