@@ -57,3 +57,15 @@ def test_the_misses_in_a_chain_of_cones_do_not_add_up(seed):
         return cp.Problem(cp.Minimize(cp.norm1(X[:, :3] @ w - y) / 12), [chain <= 0.5])
 
     check(model, 1.0)
+
+
+@pytest.mark.parametrize("unit", [1e-10, 1e-12])
+def test_a_huge_price_on_a_tiny_limit_is_no_optimum_of_zero(unit):
+    X, y, _ = table(1, 300)
+
+    def model(unit):
+        x, t, w = cp.Variable(3), cp.Variable(), cp.Variable(3)
+        loss = cp.mean(cp.logistic(-cp.multiply(np.sign(y), X[:, :3] / unit @ x + X[:, 3:] @ w)))
+        return cp.Problem(cp.Minimize(loss + t / unit**2), [cp.sum_squares(x) <= t, cp.sum(w) >= 0.1])
+
+    check(model, unit)

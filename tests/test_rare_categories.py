@@ -129,9 +129,9 @@ def test_a_quantile_far_from_zero_takes_no_more_passes():
 def test_a_huber_fit_of_years_finds_its_zone_in_a_few_steps():
     """At the start no row is in the quadratic zone, so the Hessian says nothing."""
     rng = np.random.default_rng(0)
-    X = np.c_[np.ones(20_000), rng.normal(size=20_000), np.eye(60)[rng.integers(60, size=20_000), 1:]]
+    X = np.c_[np.ones(20_000), rng.normal(size=20_000), np.eye(60)[rng.zipf(1.3, 20_000) % 60, 1:]]
     y, w = 1990 + X @ rng.normal(size=61) + 5 * rng.normal(size=len(X)), cp.Variable(61)
     problem = cp.Problem(cp.Minimize(cp.mean(cp.huber(X @ w - y, 1.35))))
     problem.solve(solver=SA_IPM)
-    assert problem.status == cp.OPTIMAL and problem.solver_stats.num_iters <= 10
+    assert problem.status == cp.OPTIMAL and problem.solver_stats.extra_stats.passes <= 10
     assert np.clip(X @ w.value - y, -1.35, 1.35) @ X / len(X) == pytest.approx(0, abs=1e-5)

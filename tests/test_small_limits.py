@@ -51,3 +51,15 @@ def test_a_limit_that_a_linear_part_can_offset_sets_no_unit():
     w = cp.Variable(4)
     problem = cp.Problem(cp.Maximize(w[0]), [cp.sum_squares(w) - 2 * w[0] <= 1e-14])
     assert problem.solve(solver=SA_IPM) == pytest.approx(2, rel=1e-7)
+
+
+@pytest.mark.parametrize("rows", [20, 200])
+@pytest.mark.parametrize("unit", [1e-9, 1e-12])
+def test_a_limit_that_is_a_bounded_unknown(rows, unit):
+    def solve(unit, solver):
+        w, t = cp.Variable(4), cp.Variable()
+        loss = cp.sum_squares(X[:rows] / unit @ w - Y[:rows])
+        problem = cp.Problem(cp.Minimize(loss), [cp.sum_squares(w) <= t, t <= unit**2])
+        return problem.solve(solver=solver), problem.status
+
+    assert solve(unit, SA_IPM) == (pytest.approx(solve(1.0, cp.CLARABEL)[0], rel=1e-7), cp.OPTIMAL)

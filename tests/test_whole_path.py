@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse as sp
 
 from cvx_sa import SA_IPM
-from cvx_sa.algorithms.stored import whole_path
+from cvx_sa.algorithms.stored import path_choice, whole_path
 
 TIGHT = {"solver": cp.CLARABEL, "tol_gap_abs": 1e-11, "tol_gap_rel": 1e-11, "tol_feas": 1e-11}
 
@@ -22,8 +22,8 @@ def proofs(monkeypatch):
 
 @pytest.fixture
 def forced(monkeypatch, proofs):
-    monkeypatch.setattr(whole_path, "LEAST_WIDTH", 0)
-    monkeypatch.setattr(whole_path, "_defeats_live_rows", lambda tracker: True)
+    monkeypatch.setattr(path_choice, "LEAST_WIDTH", 0)
+    monkeypatch.setattr(path_choice, "_defeats_live_rows", lambda tracker: True)
     return proofs
 
 

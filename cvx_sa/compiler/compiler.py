@@ -157,7 +157,7 @@ class Compiler:
         for constraint in [*tree.constraints, *(each for slack in slacks.values() for each in slack.implied)]:
             constrain(constraint, walk)
         if not found.estimates:  # a stream's tolerance is loose, and a saved state holds the cones' unknowns
-            found.constraints[:] = map(in_own_units, found.constraints)
+            found.constraints[:] = in_own_units(found.constraints, walk)
         needs_cvxpy = found.objective or found.constraints
         reduced = Reduced(found.objective, found.constraints, small, walk.affine) if needs_cvxpy else None
         declared = small.size

@@ -131,11 +131,11 @@ class Assembly:
         l1, kink = _kinks(small)
         n = small.size
         self._limits = small.limits
-        lower, upper = self._bounds(n)
+        lower, upper = bounds_of(self._limits, n)
         blocks = small.blocks
         if (lower > upper).any():  # as rows of G, the limits get a certificate
             blocks, self._limits = blocks + self._limits, []
-            lower, upper = self._bounds(n)
+            lower, upper = bounds_of(self._limits, n)
         self._blocks = sorted(blocks, key=lambda block: block.kind)
         rows = Affine.stack([_without_idle_rows(block) for block in self._blocks])
         objective = Affine.sum(small.linear)
@@ -176,17 +176,6 @@ class Assembly:
             found[owner] = [dual]
         return found
 
-    def _bounds(self, n: int) -> tuple[Array, Array]:
-        lower, upper = np.full(n, -np.inf), np.full(n, np.inf)
-        for block in self._limits:
-            e, limit = block.excess, _limit(block.excess)
-            if not np.isfinite(e.values).all():
-                limit = limit * np.nan
-            with np.errstate(invalid="ignore"):
-                np.maximum.at(lower, e.columns, np.where(e.values < 0, limit, -np.inf))
-                np.minimum.at(upper, e.columns, np.where(e.values < 0, np.inf, limit))
-        return lower, upper
-
     def _cones(self) -> Cones:
         sizes = [
             sum(block.excess.size for block in self._blocks if block.kind == kind)
@@ -200,6 +189,18 @@ class Assembly:
 
 
 _NO_ENTRIES = np.zeros(0, dtype=np.intp), np.zeros(0, dtype=np.intp), np.zeros(0)
+
+
+def bounds_of(limits: list[Block], n: int) -> tuple[Array, Array]:
+    lower, upper = np.full(n, -np.inf), np.full(n, np.inf)
+    for block in limits:
+        e, limit = block.excess, _limit(block.excess)
+        if not np.isfinite(e.values).all():
+            limit = limit * np.nan
+        with np.errstate(invalid="ignore"):
+            np.maximum.at(lower, e.columns, np.where(e.values < 0, limit, -np.inf))
+            np.minimum.at(upper, e.columns, np.where(e.values < 0, np.inf, limit))
+    return lower, upper
 
 
 def _limit(entries: Affine) -> Array:

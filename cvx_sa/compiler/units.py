@@ -1,9 +1,10 @@
-"""Squares and powers under a constant limit, rewritten in the units that the limit gives them.
+"""Squares and powers under a limit, rewritten in the units that the limit gives them.
 
 CVXPY's cone for a power holds the constant 1. Beside that, a limit such as a variance of 1e-8 would be lost
 in the tolerance. So f(a) becomes uᵖ·f(a/u), for the u that brings the most that it can be to 1.
 """
 
+from functools import cache
 from typing import Any
 
 import cvxpy as cp
@@ -13,14 +14,30 @@ from cvxpy.atoms.affine.binary_operators import DivExpression, multiply
 from cvxpy.constraints import Inequality
 
 from cvx_sa.arrays import Array, dense
+from cvx_sa.compiler.small import bounds_of
 from cvx_sa.compiler.trees import kind, with_operands
+from cvx_sa.compiler.walk import Walk
 
 
-def in_own_units(constraint: Any) -> Any:
-    if type(constraint) is not Inequality or not constraint.args[1].is_constant():
-        return constraint
-    left, right = constraint.args
-    return with_operands(constraint, [_rescaled(left, dense(right.value)), right])
+def in_own_units(constraints: list[Any], walk: Walk) -> list[Any]:
+    bounds = cache(lambda size: bounds_of(walk.small.limits, size))
+
+    def room(limit: Any) -> Array:
+        if limit.is_constant():
+            return dense(limit.value)
+        e = walk.affine(limit)
+        lower, upper = (each[e.columns] for each in bounds(walk.small.size))
+        ends = np.where(e.values > 0, upper, np.where(e.values < 0, lower, 0))
+        most = np.bincount(e.rows, e.values * ends, e.size) + e.constant
+        return np.where(most < 1, most, np.inf).reshape(limit.shape, order="F")  # a large bound may be idle
+
+    def rewritten(constraint: Any) -> Any:
+        if type(constraint) is not Inequality or not constraint.args[1].is_affine():
+            return constraint
+        left, right = constraint.args
+        return with_operands(constraint, [_rescaled(left, room(right)), right])
+
+    return list(map(rewritten, constraints))
 
 
 def _rescaled(expr: Any, room: Array) -> Any:

@@ -1,4 +1,4 @@
-"""A hinge or a maximum with its corner rounded over μ, for Newton's method with a dual in every row.
+"""A hinge, a maximum or a norm whose corner is rounded over μ, for Newton's method with a dual a row.
 
 The rounded slope solves an equation in the scores. With the slope as an unknown of its own, the *dual*,
 Newton's method on that equation has the rounded loss's curvature once the dual has settled, and far more in a
@@ -26,6 +26,25 @@ class HingeCorner:
 
     def duals_after(self, duals: Array, move: Array) -> Array:
         return np.clip(self.slope + self.curvature(duals) * move, 0, 1)
+
+
+class NormCorner:
+    """r = √(‖z‖² + μ²). Its slopes p solve r·p = z."""
+
+    def __init__(self, z: Array, mu: float):
+        self.value = np.sqrt(np.einsum("kn,kn->n", z, z) + mu * mu)
+        self.slope = z / self.value
+
+    def curvature(self, duals: Array) -> Curvature:
+        """Only the dual's part along z counts, which keeps this symmetric."""
+        along, whole = (np.einsum("kn,kn->n", each, self.slope) for each in (duals, self.slope))
+        vector = self.slope * np.sqrt(np.maximum(along, 0) / (self.value * (whole + 1e-100)))
+        return Curvature(np.broadcast_to(1 / self.value, vector.shape), vector, -1.0)
+
+    def duals_after(self, duals: Array, move: Array) -> Array:
+        vector = self.curvature(duals).vector
+        duals = self.slope + move / self.value - vector * np.einsum("kn,kn->n", vector, move)
+        return duals / np.sqrt(np.maximum(np.einsum("kn,kn->n", duals, duals), 1))
 
 
 class MaximumCorner:

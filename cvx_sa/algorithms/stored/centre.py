@@ -83,6 +83,9 @@ class Centre:
 
         Those others may be in far larger units, as a sum of squares is, so their size counts only up to 1.
         """
+        pairs = zip(self.requests, self.summaries, strict=True)
+        if any(request.term.bound is None and summary.value for request, summary in pairs):
+            return 0.0
         slopes = np.abs(self.small.q) + self.small.l1
         return 1e-20 * slopes[slopes > 0].min() * min(np.abs(self.x).max(), 1.0) if slopes.any() else 0.0
 

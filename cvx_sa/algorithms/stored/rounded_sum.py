@@ -1,4 +1,4 @@
-"""A sum of hinges or maxima with its corners rounded: the rows' duals, and the passes of the whole path."""
+"""A sum of hinges, maxima or norms with its corners rounded: the rows' duals, and the whole path's passes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,13 +10,16 @@ from cvx_sa.algorithms.step.subproblem import Local
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
-from cvx_sa.losses.corners import HingeCorner, MaximumCorner
+from cvx_sa.losses.corners import HingeCorner, MaximumCorner, NormCorner
+from cvx_sa.losses.norm import Norm
+from cvx_sa.losses.piecewise_linear import Hinge, Maximum
 from cvx_sa.model import Term
 from cvx_sa.paired import gram
 from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Cache, Rows, Sums
 
 SCORE_COPIES = 16
+CORNERS: dict[type, Any] = {Hinge: HingeCorner, Maximum: MaximumCorner, Norm: NormCorner}
 
 
 class Trial(NamedTuple):
@@ -32,7 +35,7 @@ class RoundedSum:
 
     def __init__(self, term: Term, x: Array, estimator: Estimator):
         self.term, self._estimator, self._rows = term, estimator, cast(Rows, term.rows)
-        self._corner: Any = MaximumCorner if term.loss.multiscore else HingeCorner
+        self._corner = CORNERS[type(term.loss)]
         self.duals = np.empty((term.scores, self._rows.count) if term.loss.multiscore else self._rows.count)
         self.forget_duals()
         distances, weights, self.gradient_sizes = self._pass(partial(_sizes, term.theta(x)))
@@ -40,7 +43,7 @@ class RoundedSum:
 
     def forget_duals(self) -> None:
         """Even ones give the most cautious step."""
-        self.duals[:] = 1 / max(self.term.scores, 2)
+        self.duals[:] = 0.0 if self._corner is NormCorner else 1 / max(self.term.scores, 2)
 
     def local(self, x: Array, mu: float) -> tuple[Local, float]:
         """It has the true value. The bias is the slack that will be left once the duals have settled."""
@@ -75,10 +78,8 @@ class RoundedSum:
 
 def _sizes(theta: Array, chunk: Chunk, duals: Array) -> tuple[Any, ...]:
     z = chunk.scores(theta)
-    distances, weight = (
-        np.abs(z) if z.ndim == 1 else np.ptp(z, axis=0),
-        np.broadcast_to(chunk.weight, z.shape),
-    )
+    is_maximum, weight = isinstance(chunk.term.loss, Maximum), np.broadcast_to(chunk.weight, z.shape)
+    distances = np.ptp(z, axis=0) if is_maximum else np.linalg.norm(np.atleast_2d(z), axis=0)
     return _total(chunk, distances), _total(chunk, np.ones(chunk.count)), chunk.mapped(abs).adjoint(weight)
 
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from cvx_sa.algorithms.monitor import BudgetEnded, Monitor
 from cvx_sa.algorithms.step.subproblem import Step
-from cvx_sa.algorithms.stored import outcome, whole_path
+from cvx_sa.algorithms.stored import outcome
 from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.descent import Descent
 from cvx_sa.algorithms.stored.entry import entry
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.feasibility import constraints_of
 from cvx_sa.algorithms.stored.guide import Guide
+from cvx_sa.algorithms.stored.path_choice import path_is_best
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rebasing import Inspection
 from cvx_sa.algorithms.stored.resolution import above_apexes
@@ -24,6 +25,7 @@ from cvx_sa.algorithms.stored.sweep import is_worth_sweeping, sweep
 from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
 from cvx_sa.algorithms.stored.verdicts import OUT_OF_BUDGET, Verdicts
 from cvx_sa.algorithms.stored.warm import Memory
+from cvx_sa.algorithms.stored.whole_path import WholePath
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model
@@ -195,7 +197,7 @@ class Search:
 
     @property
     def _wants_whole_path(self) -> bool:
-        return not self._has_followed and whole_path.is_best(self.estimator)
+        return not self._has_followed and path_is_best(self.estimator)
 
     def _along_the_whole_path(self, centre: Centre) -> Centre:
         """Its end with a proof, or else the best point on it."""
@@ -208,9 +210,7 @@ class Search:
 
         for tracker in self.estimator.trackers:
             tracker.approaching = False
-        path = whole_path.WholePath(
-            self.estimator, centre.x, self.tol or 1e-12, not self.estimator.first_stage
-        )
+        path = WholePath(self.estimator, centre.x, self.tol or 1e-12, not self.estimator.first_stage)
         if proof := path.follow(reached):
             self.judge.hear(proof)
             self.proposal, self.centre, self.x = proof, proof.centre, proof.centre.x

@@ -42,12 +42,15 @@ class Judge:
             return
         if self.proof is None:  # even rough prices tell what accuracy rounding allows
             self._prices = proposal.prices
-            self._constants = float(np.abs(proposal.step.duals.z) @ np.abs(proposal.centre.small.h))
+            small = proposal.centre.small  # the multipliers of the 1 in a square's cone cancel
+            self._constants = float(
+                np.abs(np.add.reduceat(proposal.step.duals.z * small.h, small.cones.starts())).sum()
+            )
         if not (proposal.sound or self.is_on_floor(proposal.centre)):
             return
         self._prices = self._prices.lowered_to(proposal.prices)
         self._before, self.proof = self.proof, proposal
-        if proposal.sound and all(tracker.bounds_below for tracker in self.estimator.trackers):
+        if proposal.slopes or proposal.sound and all(each.bounds_below for each in self.estimator.trackers):
             self._lower = max(self._lower, proposal.centre.objective + proposal.step.least_change)
 
     def forget(self) -> None:

@@ -1,4 +1,4 @@
-"""An interior path through all rows of sums of hinges or maxima, where live rows would have to be many.
+"""An interior path through all rows of hinges, maxima or norms, where live rows would have to be many.
 
 It takes about twenty steps, whether rows tie in crowds or their categories differ in spread, and it holds
 one number for each row. The small part stays exact in every step.
@@ -7,7 +7,6 @@ one number for each row. The small part stays exact in every step.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import numpy as np
 
@@ -16,16 +15,9 @@ from cvx_sa.algorithms.stored.centre import CANCELLATION, Prices
 from cvx_sa.algorithms.stored.estimator import Estimator
 from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.rounded_sum import RoundedSum, Trial
-from cvx_sa.algorithms.stored.sampling import LIGHT_ENTRIES
-from cvx_sa.algorithms.stored.tracker import Tracker
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
-from cvx_sa.losses.piecewise_linear import Hinge, Maximum
-from cvx_sa.rows.stored import Rows
 
-LEAST_WIDTH = 32  # narrower live hinges are cheap, by pivots or in groups
-ROWS_PER_LIVE_ROW = (12, 64)  # up to which the path costs less than a few rounds of them, and than many
-PASSES = 200  # that a budget must have left
 FIRST_MU = (0.5, 0.1)  # from the start, and from a fit
 LEAST_MU = 1e-12  # an optimum of zero needs less, and is left to live rows
 CUT = 25  # the factor by which a cut of μ aims to divide the bias
@@ -35,48 +27,6 @@ SUFFICIENT = 1e-4
 INERTIA = 0.5  # of the duals after a shortened step, so that the rows that blocked it are not forgotten
 DUST = (100, 1)  # times the tolerance: the most that zeroing one unknown could cost, in two tries
 MAX_STEPS = 100
-
-
-def is_best(estimator: Estimator) -> bool:
-    trackers, rows = estimator.trackers, sum(tracker.all_rows for tracker in estimator.trackers)
-    has_room = estimator.monitor.rows_left >= PASSES * rows
-    if not (has_room and all(map(_suits, trackers))):
-        return False
-    # Under curved cones each of the path's many steps is a long solve, so live rows are tried first.
-    is_cheap = estimator.model.small.is_polyhedral
-    return any(_defeats_live_rows(each) or (is_cheap and _has_small_categories(each)) for each in trackers)
-
-
-def _suits(tracker: Tracker) -> bool:
-    term = tracker.original
-    is_plain = isinstance(term.loss, Hinge | Maximum) and term.bound is None
-    return is_plain and (term.scores > 1 or tracker.width >= LEAST_WIDTH) and cast(Rows, term.rows).is_at_hand
-
-
-def _defeats_live_rows(tracker: Tracker) -> bool:
-    """They would hold a crowd of ties, or all rows.
-
-    A live maximum needs an unknown of its own, so maxima give up sooner.
-    """
-    holds_all, ratio = tracker.keeps_all_live(tracker.all_rows), tracker.all_rows / tracker.live_rows
-    if tracker.term.scores > 1:
-        return (
-            holds_all or tracker.is_degenerate or (tracker.effort > 1 and ratio <= 2 * ROWS_PER_LIVE_ROW[0])
-        )
-    return tracker.keeps_ties or (tracker.effort > 1 and holds_all)
-
-
-def _has_small_categories(tracker: Tracker) -> bool:
-    """Live hinges are apt to misjudge them from a cold start. From a warm one they do as well as the path.
-
-    They take many rounds if the categories differ in spread, or if a classifier's sit whole on its margin.
-    """
-    if tracker.term.scores > 1 or tracker.repeated or tracker.keeps_all_live(tracker.all_rows):
-        return False
-    takes_many = tracker.misleads_live_rows or tracker.original.tilt == 0.0
-    weight = max((tracker.sparse_entries or tracker.width) / LIGHT_ENTRIES, 1)  # of a row, in a Hessian
-    is_short = tracker.all_rows * weight <= ROWS_PER_LIVE_ROW[takes_many] * tracker.live_rows
-    return is_short and (tracker.misleads_live_rows or (tracker.is_sparse and tracker.effort <= 1))
 
 
 class WholePath:
