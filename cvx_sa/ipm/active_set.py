@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from cvx_sa.arrays import Array, dense, principal
+from cvx_sa.arrays import Array, Matrix, dense, principal
 from cvx_sa.ipm.deadline import is_overdue
 from cvx_sa.ipm.kkt.bordered import Bordered
 from cvx_sa.ipm.program import ROUNDING, Duals, Place, Program, Solution, Status
-from cvx_sa.ipm.scaling import reciprocal
+from cvx_sa.ipm.scaling import entry_sizes, reciprocal
 
 SHIFT = 1e-12  # for a singular face; solving again from the new point removes its effect
 MARGIN = 1e-2  # a face is solved exactly, so its residuals must be well within the tolerance
@@ -40,8 +40,8 @@ def segments(program: Program, places: Array) -> tuple[Array, Array]:
 class ActiveSet:
     def __init__(self, program: Program, tol: float) -> None:
         self.program, self.tol = program, max(MARGIN * tol, 1e-14)
-        self.P, self.G = dense(program.P), dense(program.G)
-        self.G_sizes, self.slopes = np.abs(self.G), np.abs(program.q) + program.l1
+        self.P, self.G = program.P, dense(program.G)
+        self.G_sizes, self.slopes = entry_sizes(self.G), np.abs(program.q) + program.l1
         self.equality = np.arange(len(program.h)) < program.cones.zero
         # Units: curvature sets them where there is some, and the rows of G elsewhere.
         root = np.sqrt(np.maximum(self.P.diagonal(), 0.0))
@@ -54,15 +54,17 @@ class ActiveSet:
             self.rows = reciprocal(self.G_sizes @ self.columns)
 
     @cached_property
-    def P_sizes(self) -> Array:
-        return np.abs(self.P)
+    def P_sizes(self) -> Matrix:
+        return entry_sizes(self.P)
 
     def _factor(self, free: Array, active: Array) -> Bordered:
         columns = self.columns[free]
-        M = principal(self.P, free)
+        M = principal(dense(self.P), free)
         M *= columns
         M *= columns[:, None]
-        border = self.G[active][:, free] * columns * self.rows[active, None]
+        border = self.G[active][:, free]
+        border *= columns
+        border *= self.rows[active, None]
         return Bordered(M, border, np.zeros(len(border)), 1e-15, SHIFT)
 
     def solve(self, places: Array, x: Array, z: Array, rounds: int, gap: float | None) -> Solution | None:

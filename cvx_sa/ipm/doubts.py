@@ -10,6 +10,7 @@ import numpy as np
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.misses import beyond_dust, dust_share, loses_constraints
 from cvx_sa.ipm.program import Program, Solution
+from cvx_sa.ipm.scaling import entry_sizes
 
 
 def unless_doubtful(program: Program, solution: Solution | None, tol: float) -> Solution | None:
@@ -30,11 +31,11 @@ def lost_costs(program: Program, solution: Solution, tol: float, gap: float | No
         is_tested[hinges.columns] &= (p.q[hinges.columns] != 0) & (not p.is_polyhedral)
     if not (len(p.h) and is_tested.any()) or p.origin is not None and not p.q[is_tested].any():
         return np.zeros(p.size, bool)
-    share, slopes, sizes = dust_share(tol), p.q + p.P @ solution.x, abs(p.G).T
-    own = np.abs(p.q) + p.l1 + abs(p.P) @ np.abs(solution.x)
+    share, slopes, sizes = dust_share(tol), p.q + p.P @ solution.x, entry_sizes(p.G.T)
+    own = np.abs(p.q) + p.l1 + entry_sizes(p.P) @ np.abs(solution.x)
     for hinges, duals in () if p.is_polyhedral else zip(p.hinges, solution.duals.hinges, strict=True):
         np.add.at(slopes, hinges.columns, duals @ hinges.matrix)
-        np.add.at(own, hinges.columns, duals @ abs(hinges.matrix))
+        np.add.at(own, hinges.columns, duals @ entry_sizes(hinges.matrix))
     least = share * abs(solution.objective) + 10 * (gap or 0.0) * (curvature > 0)
 
     def failing(z: Array) -> Array:

@@ -19,6 +19,7 @@ from cvx_sa.ipm.scaling import reciprocal, rescale
 GEOMETRIC_PASSES = 4
 PASSES = 20
 FAINT = 1e-6  # above the rounding of data in single precision
+BY_CHANCE = 0.01  # of a row's or a column's entries
 
 
 class Limits(NamedTuple):
@@ -39,9 +40,9 @@ class Entries(NamedTuple):
 
     @staticmethod
     def of(squared: Matrix, cones: Product) -> "Entries":
-        largest, (row, column) = cones.pool(dense(squared.max(axis=1)).ravel(), np.maximum), squared.nonzero()
+        row, column = squared.nonzero()
         values = squared[row, column]
-        return Entries(row, column, values, values < FAINT**2 * largest[row])
+        return Entries(row, column, values, values < _least(squared, cones)[row])
 
 
 def equilibrate(
@@ -56,11 +57,12 @@ def equilibrate(
         squared = sp.vstack([G, sp.csr_array(proxies)], format="csr", dtype=float) ** 2
         squared.eliminate_zeros()
     else:
-        squared = np.vstack([G, proxies]) ** 2
+        squared = np.vstack([G, proxies], dtype=float)
+        squared *= squared
     units = np.ones(squared.shape[1])
-    if squared.size and (entries := Entries.of(squared, cones)).is_faint.any():
+    if squared.size and _has_faint_entries(squared, cones):
         constants, bounds, origin = (each**2 for each in limits())
-        units = _first_units(squared, entries, cones, Limits(constants, bounds, origin))
+        units = _first_units(squared, cones, Limits(constants, bounds, origin))
         squared = rescale(squared, np.ones(len(constants)), units)
         constants[G.shape[0] :] = 0
         squared = _without_noise(squared, cones, constants, bounds / units)
@@ -68,12 +70,27 @@ def equilibrate(
     return np.sqrt(rows[: G.shape[0]]), np.sqrt(columns * units)
 
 
-def _first_units(squared: Matrix, entries: Entries, cones: Product, limits: Limits) -> Array:
+def _has_faint_entries(squared: Matrix, cones: Product) -> bool:
+    """Any large table has a few by chance, and those have no say in their rows or their columns."""
+    if sp.issparse(squared):
+        return bool(Entries.of(squared, cones).is_faint.any())
+    present = squared > 0
+    if not (faint := present & (squared < _least(squared, cones)[:, None])).any():
+        return False
+    return any((faint.sum(axis) > BY_CHANCE * present.sum(axis)).any() for axis in (0, 1))
+
+
+def _least(squared: Matrix, cones: Product) -> Array:
+    """For each row, the least entry that is not faint."""
+    return FAINT**2 * cones.pool(dense(squared.max(axis=1)).ravel(), np.maximum)
+
+
+def _first_units(squared: Matrix, cones: Product, limits: Limits) -> Array:
     """The user's, or more if the limits allow it, but none that outweighs the constant of an uneven row.
 
     Only that constant tells ordinary columns beside a huge one from noise beside an ordinary one.
     """
-    (row, column, values, is_faint), units = entries, np.ones(squared.shape[1])
+    (row, column, values, is_faint), units = Entries.of(squared, cones), np.ones(squared.shape[1])
     is_even = cones.pool(np.bincount(row, is_faint, squared.shape[0])) == 0
     room = cones.pool(limits.constants * ~is_even, np.maximum)[row] / values
     if room.any():
@@ -119,18 +136,21 @@ def _with_limits(squared: Matrix, constants: Array, bounds: Array) -> Matrix:
     return whole
 
 
+def _sums_of_logs(squared: Matrix) -> tuple[Array, Array]:
+    """Of the nonzeros in each row, and in each column."""
+    logs = squared.copy()
+    values = logs.data if sp.issparse(logs) else logs
+    np.log(values, out=values, where=values > 0)
+    return logs.sum(axis=1), logs.sum(axis=0)
+
+
 def _factors(squared: Matrix, cones: Product) -> tuple[Array, Array]:
-    if sp.issparse(squared):
-        present, logs = squared.sign(), squared.copy()
-        logs.data = np.log(logs.data)
-    else:
-        present = np.sign(squared)
-        logs = np.log(np.where(present, squared, 1))
+    (row_logs, column_logs), columns = _sums_of_logs(squared), np.zeros(squared.shape[1])
+    present = squared.sign() if sp.issparse(squared) else np.sign(squared)
     pool, across, down = cones.pool, present.T, squared.T
     row_counts, column_counts = np.maximum(pool(present.sum(axis=1)), 1), np.maximum(present.sum(axis=0), 1)
 
     # Geometric means cross many orders of magnitude quickly, but rounding noise in G would mislead them.
-    row_logs, column_logs, columns = logs.sum(axis=1), logs.sum(axis=0), np.zeros(squared.shape[1])
     for _ in range(GEOMETRIC_PASSES):
         rows = -pool(row_logs + present @ columns) / row_counts
         columns = -(column_logs + across @ rows) / column_counts

@@ -17,7 +17,7 @@ from cvx_sa.arrays import Array, Matrix, dense
 from cvx_sa.ipm.cones.product import Product, row_order
 from cvx_sa.ipm.equilibration import Limits, equilibrate
 from cvx_sa.ipm.program import ORIGIN_SHARE, Duals, Hinges, Program
-from cvx_sa.ipm.scaling import reciprocal, rescale, squares, typical
+from cvx_sa.ipm.scaling import entry_sizes, reciprocal, rescale, squares, typical
 from cvx_sa.lazy import Lazy
 
 NOISE = 1e-12  # beside the largest of its kind, a smaller size is not typical, however many share it
@@ -30,11 +30,10 @@ class Block:
     rows: slice
     columns: Array
     matrix: Matrix
-    is_large: bool = False  # too large for a second copy
 
     @cached_property
     def magnitudes(self) -> Matrix:
-        return abs(Lazy(self.matrix.__getitem__, self.matrix.shape) if self.is_large else self.matrix)
+        return entry_sizes(self.matrix)
 
     @cached_property
     def transpose(self) -> Matrix:
@@ -60,13 +59,17 @@ class Form:
         self.program, self.n, self.trust_b, self.units = program, program.size, trust_b, units
         self._lay_out()
         convert = sp.csr_array if sparse else dense
-        G, P = convert(program.G)[self.order], convert(program.P)
+        G, curvature = convert(program.G), program.P.diagonal()
+        G = G[self.order] if (np.diff(self.order) < 0).any() else G
         matrices = [_own_copy(hinges.matrix) for hinges in program.hinges]
         spreads = list(map(self._column_sizes, program.hinges, matrices))
-        row_factors, columns = self._equilibrate(G, P.diagonal(), spreads)
+        row_factors, columns = self._equilibrate(G, curvature, spreads)
         self._fill_rows(G, matrices, row_factors, columns)
         self._allow_for_rounding(columns)
-        self._fill_objective(P, columns, spreads)
+        self._fill_objective(curvature, columns, spreads)
+        self.P = (
+            rescale(convert(program.P), self.columns / self.cost, self.columns) if curvature.any() else None
+        )
 
     def _lay_out(self) -> None:
         program = self.program
@@ -152,7 +155,7 @@ class Form:
                 factors[rows] = reciprocal(np.sqrt(squares(matrix, 1)))
                 matrix *= factors[rows, None]
             b[rows] = -hinges.offset
-            self.blocks.append(Block(rows, hinges.columns, matrix, isinstance(hinges.matrix, Lazy)))
+            self.blocks.append(Block(rows, hinges.columns, matrix))
         factors[self.t_rows] = factors[self.soft_rows]
         b *= factors
 
@@ -188,10 +191,10 @@ class Form:
             or 1.0
         )
 
-    def _fill_objective(self, P: Matrix, columns: Array, spreads: list[Array]) -> None:
+    def _fill_objective(self, diagonal: Array, columns: Array, spreads: list[Array]) -> None:
         """Also choose the units of x and of the objective, which equilibration leaves open."""
         program, first = self.program, self.soft_rows.start
-        curvature, slopes = P.diagonal() * columns**2, (np.abs(program.q) + program.l1) * columns
+        curvature, slopes = diagonal * columns**2, (np.abs(program.q) + program.l1) * columns
         length = self._typical_length(columns, curvature) if self.units is None else 1.0
         self.b /= length
         self.inherited /= length
@@ -215,7 +218,6 @@ class Form:
         self.cost = typical(costs[_above_noise(costs)]) or typical(weights) or 1.0
         if self.units is not None:
             self.cost = max(self.cost, (slopes + curvature).max())
-        self.P = rescale(P, self.columns / self.cost, self.columns) if curvature.any() else None
         self.q = np.concatenate([(program.q - program.l1) * self.columns, weights]) / self.cost
         self.constant = (program.constant + program.l1[self.kinked] @ program.kink[self.kinked]) / self.cost
 
@@ -223,7 +225,7 @@ class Form:
         """P x, or |P| x."""
         result = np.zeros(len(x))
         if self.P is not None:
-            result[: self.n] = (abs(self.P) if absolute else self.P) @ x[: self.n]
+            result[: self.n] = (entry_sizes(self.P) if absolute else self.P) @ x[: self.n]
         return result
 
     def live(self, x: Array, absolute: bool = False) -> Array:

@@ -15,6 +15,7 @@ import scipy.sparse as sp
 from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.balancing import balanced_at
 from cvx_sa.ipm.program import ROUNDING, Program
+from cvx_sa.ipm.scaling import entry_sizes
 
 FINEST = 1e-9  # a finer tolerance is left to the measures that have floors
 INHERITED = 1e-12  # of its terms; the error that a step's shift may have left in a constant
@@ -37,9 +38,9 @@ class Misses:
         errors[: program.cones.zero] = np.abs(errors[: program.cones.zero])
         if program.is_polyhedral and (errors <= self.tol * np.abs(self.h)).all():  # the usual case
             return
-        self.sizes, self.noise = abs(program.G), INHERITED * np.abs(origin)
+        self.sizes, self.noise = entry_sizes(program.G), INHERITED * np.abs(origin)
         if forgiving:
-            entries, reach = sp.coo_array(self.sizes), np.zeros(program.size)
+            entries, reach = abs(sp.coo_array(program.G)).tocoo(), np.zeros(program.size)
             np.maximum.at(reach, entries.col, (self.sizes @ np.abs(self.point))[entries.row] / entries.data)
             self.noise += max(tol, 1e-8) * reach
         self.measured = balanced_at(program, x)[0] if program.origin is None else replace(program, h=self.h)
@@ -73,7 +74,7 @@ class Misses:
     def _missed(self, x: Array, tol: Array) -> Array:
         """For each row, whether its constraint is missed by more than `tol`, beyond what noise explains."""
         program, cones = self.measured, self.program.cones
-        linear, sizes = cones.zero + cones.nonneg, abs(program.G)
+        linear, sizes = cones.zero + cones.nonneg, entry_sizes(program.G)
         slack, terms = program.h - program.G @ x, np.abs(program.h) + sizes @ np.abs(x)
         errors, noise = -slack[:linear], sizes @ self.noise
         errors[: cones.zero] = np.abs(errors[: cones.zero])
@@ -96,7 +97,10 @@ class Misses:
     def _has_room(self, swept: Array, share: float) -> Array:
         """For each row, whether its constraint is now slack, and so has a side that is more than dust."""
         program, cones, starts = self.measured, self.program.cones, self.program.cones.starts()
-        slack, terms = program.h - program.G @ swept, np.abs(program.h) + abs(program.G) @ np.abs(self.point)
+        slack, terms = (
+            program.h - program.G @ swept,
+            np.abs(program.h) + entry_sizes(program.G) @ np.abs(self.point),
+        )
         z = cones.normal(slack)
         z[: cones.zero + cones.nonneg] = 1
         room = np.add.reduceat(z * slack, starts)

@@ -19,6 +19,7 @@ from cvx_sa.arrays import Array, Matrix
 from cvx_sa.ipm.cones.nonsymmetric import Exponential, Means
 from cvx_sa.ipm.cones.second_order import SecondOrder
 from cvx_sa.ipm.cones.semidefinite import Semidefinite
+from cvx_sa.ipm.scaling import entry_sizes
 
 ROUNDING = 1e-15  # of a sum, relative to its terms
 ORIGIN_SHARE = 1e-3  # how much the origin counts in the scale of a constraint
@@ -172,10 +173,10 @@ class Program:
         sizes = self.magnitudes(x)
         outside = np.maximum(self.lower - x, x - self.upper)
         pairs = [(outside, sizes + np.abs(np.clip(x, self.lower, self.upper)))]
-        slack, scales = self.h - self.G @ x, np.abs(self.h) + abs(self.G) @ sizes
+        slack, scales = self.h - self.G @ x, np.abs(self.h) + entry_sizes(self.G) @ sizes
         for hinges in self.hinges:
             if hinges.weight is None or hinges.row is not None:
-                terms = abs(hinges.matrix) @ sizes[hinges.columns] + np.abs(hinges.offset)
+                terms = entry_sizes(hinges.matrix) @ sizes[hinges.columns] + np.abs(hinges.offset)
                 if hinges.weight is None:
                     pairs.append((hinges.residuals(x), terms))
                 else:

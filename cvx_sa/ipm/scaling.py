@@ -4,6 +4,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from cvx_sa.arrays import Array, Matrix
+from cvx_sa.lazy import Lazy
+
+LARGE, WIDE = 2**18, 100  # entries and columns; beside the Gram matrix of such rows, their copying is cheap
 
 
 def typical(values: Array) -> float:
@@ -11,6 +14,12 @@ def typical(values: Array) -> float:
     values = np.abs(values[values != 0])
     middle = (len(values) - 1) // 2
     return float(np.partition(values, middle)[middle]) if len(values) else 0.0
+
+
+def entry_sizes(matrix: Matrix) -> Matrix:
+    """|matrix|, to multiply vectors by. That of a large dense one is never held whole."""
+    is_large = isinstance(matrix, np.ndarray) and matrix.size > LARGE and min(matrix.shape) > WIDE
+    return abs(Lazy(matrix.__getitem__, matrix.shape) if is_large else matrix)
 
 
 def reciprocal(values: Array) -> Array:

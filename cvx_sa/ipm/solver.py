@@ -157,6 +157,7 @@ def _from_interior(
         return replace(found, x=found.x[:n], duals=restore(found.duals)), True
     x, places = np.clip(found.x[:n], program.lower, program.upper), found.places[:n]
     if found.status is not Status.LIMIT and _has_faces(program):
+        del path.kkt  # its factors make room for the face's
         z = restore(replace(found.duals, z=path.binding_multipliers())).z
         polished = solve_on_face(program, tol, gap, places, x, z, POLISHING_ROUNDS)
         polished = unless_doubtful(program, polished, tol)

@@ -26,7 +26,7 @@ class Bordered:
             K = np.zeros((n + len(corner), n + len(corner)))
             K[:n, :n], K[n:, :n], K[:n, n:] = M, border, border.T
             large = np.maximum(diagonal, 1)
-            schur = border**2 @ (1 / large)
+            schur = np.einsum("ij,ij,j->i", border, border, 1 / large)
             schur[schur == 0] = 1
             K.flat[:: len(K) + 1] = np.concatenate([diagonal * (1 + shift) + floor, -corner - floor * schur])
             # Pivoting compares entries, so first bring the large ones down to 1.

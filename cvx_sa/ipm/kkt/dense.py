@@ -6,11 +6,13 @@ from operator import add
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.arrays import Array, Matrix, scale_rows, square
+from cvx_sa.arrays import Array, Matrix, dense, scale_rows, square
+from cvx_sa.ipm.cones.base import Cone
 from cvx_sa.ipm.form import Form
 from cvx_sa.ipm.kkt.base import KKT
 from cvx_sa.ipm.kkt.bordered import Bordered
 from cvx_sa.ipm.point import Point
+from cvx_sa.lazy import Lazy
 from cvx_sa.rows.threads import current_workers
 
 CHUNK_ENTRIES = 65_536  # a scaled chunk of rows stays in cache for its Gram product
@@ -31,6 +33,13 @@ def gram(matrix: Matrix, weights: Array) -> Array:
     if rows * columns**2 < THREADED_WORK:
         return reduce(add, map(of_chunk, starts))
     return current_workers().sum(of_chunk, starts)
+
+
+def _whitened(cone: Cone, columns: Array) -> Array:
+    """A block at a time, since a cone makes several copies."""
+    if columns.size <= CHUNK_ENTRIES:
+        return cone.whiten(columns)
+    return dense(Lazy(lambda some: cone.whiten(columns[some]), columns.shape))
 
 
 def _add_at(M: Array, columns: Array, square: Array) -> None:
@@ -73,6 +82,8 @@ class DenseKKT(KKT):
         d[: cones.linear.start] = d[self.kept] = 0
         self.share1, self.share2 = d[form.soft_rows] * h2, d[form.soft_rows] * self.h1
 
+        for old in "factors", "whitened":  # they would double the memory
+            vars(self).pop(old, None)
         M = np.zeros((n, n)) if form.P is None else form.P.copy()
         M.flat[:: n + 1] += np.bincount(form.picks, d[form.pick_rows], n)
         for block in self.hinge_blocks:
@@ -80,7 +91,7 @@ class DenseKKT(KKT):
         rows = slice(cones.linear.start, form.G_rows.stop)
         if d[rows].any():
             M += gram(form.G[rows], d[rows])
-        self.whitened = [cone.whiten(form.G[rows].T) for cone, rows in cones.curved]
+        self.whitened = [_whitened(cone, form.G[rows].T) for cone, rows in cones.curved]
         for whitened in self.whitened:
             M += whitened @ whitened.T
         border, corner = form.G[self.kept], h[self.kept]
