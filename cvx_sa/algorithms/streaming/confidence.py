@@ -1,18 +1,21 @@
 """A 95% upper bound on the gap of a point learnt from streams.
 
 The true problem differs from the tallies by noise in each term's value and gradient, whose covariance they
-hold, and from the held rows by how often each comes. Each draw of that noise gives a problem that might be
+hold, and from the kept rows by how often each comes. Each draw of that noise gives a problem that might be
 the true one, and the point's gap in it. A new draw exceeds the largest of 19 one time in 20. Without
 constraints a gap is ½ ξᵀH⁻¹ξ, the sandwich formula; solving for it lets constraints and penalties count,
 however weakly they bind.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtri
 
+from cvx_sa.algorithms.streaming.kinks import KinkSample
+from cvx_sa.algorithms.streaming.softening import narrow_zone
 from cvx_sa.algorithms.streaming.surrogate import SOLVED, Version, solve_versions
 from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
@@ -22,7 +25,8 @@ from cvx_sa.report import Result
 from cvx_sa.rows.stored import Rows
 
 DRAWS = 19
-EXACT_DRAWS = 3  # of those, solved again with the held rows as they are
+EXACT_DRAWS = 3  # of those, solved with the kept rows as they are
+AGREEMENT = 0.4  # the part of the gap by which the quadratics may differ from them
 DOUBT = 0.01  # the part of the held rows' curvature that is trusted in choosing them
 #: A factor on the noise's variance. The curvature and the noise are estimates, and a solve stops when its
 #: bound happens to be low. Without it, the bound covers nine gaps in ten on real tables.
@@ -38,17 +42,19 @@ class Draws:
     def __init__(self, track: Track, rng: np.random.Generator):
         self.track, self.folded = track, track.folded()
         self._noise = _normal(CAUTION * track.past.covariance(), rng)
-        self._times = CAUTION * rng.poisson(1 / CAUTION, (DRAWS, track.held_count))
+        self._times = _resampled((DRAWS, track.held_count), rng)
+        self._seed = int(rng.integers(2**63)) if track.sample.pieces else 0
         self._all_noise = (
             self._noise + (self._times - 1) @ track.stage.parts(track.held) if track.held else self._noise
         )
 
     def quadratic(self, draw: int) -> Version:
-        """With the held rows folded, which is quick to solve."""
+        """With no rows kept, which is quick to solve."""
         return Version(self.folded, self.folded.past.shaken(self._all_noise[draw]))
 
     def exact(self, draw: int) -> Version:
-        return Version(self.track, self.track.past.shaken(self._noise[draw]), self._times[draw])
+        near = _resampled(self.track.sample.size, np.random.default_rng([self._seed, draw]))
+        return Version(self.track, self.track.past.shaken(self._noise[draw]), self._times[draw], near)
 
     def gains(self, trust: float) -> Array:
         """½ ξᵀH⁻¹ξ for each draw, where H has this fraction of the held rows' curvature."""
@@ -84,25 +90,44 @@ class Confidence:
         """The bound; or a part of it, as soon as that exceeds `enough`."""
         if self._early:
             return np.inf
-        worst, enough = 0.0, enough - self._bias
-        for draw in np.argsort(-self._ceilings, kind="stable"):
+        worst = self._worst_draw(enough - self._bias)
+        if worst <= enough - self._bias:
+            worst = self._with_latest_rows(worst)
+        return float(worst + self._bias)
+
+    def _worst_draw(self, enough: float) -> float:
+        """The curvature of kept rows may end just beside the point, so the draws that would gain most by that
+        are solved on the rows themselves. So are all the others, unless the quadratics agree."""
+        worst, agrees, left = 0.0, True, np.argsort(-self._ceilings, kind="stable").tolist()
+        if any(track.keeps_rows for track in self.tracks):
+            gains = np.sum([draws.gains(DOUBT) for draws in self._draws], axis=0)
+            for rank, draw in enumerate(np.argsort(-gains, kind="stable")):
+                if worst > enough or (agrees and rank == EXACT_DRAWS):
+                    break
+                exact = self._gap_in([draws.exact(draw) for draws in self._draws])
+                worst = max(worst, exact)
+                left.remove(draw)
+                if agrees and worst <= enough:
+                    quadratic = self._gap_in([draws.quadratic(draw) for draws in self._draws])
+                    agrees = abs(quadratic - exact) <= AGREEMENT * max(worst, abs(exact))
+        for draw in left:
             if worst < self._ceilings[draw] and worst <= enough:
                 worst = max(worst, self._gap_in([draws.quadratic(draw) for draws in self._draws]))
-        # The held rows' curvature may end just beside the point. The draws that would gain most by that are
-        # solved on the rows themselves.
-        if any(track.held for track in self.tracks):
-            for draw in np.argsort(-np.sum([draws.gains(DOUBT) for draws in self._draws], axis=0))[
-                :EXACT_DRAWS
-            ]:
-                if worst <= enough:
-                    worst = max(worst, self._gap_in([draws.exact(draw) for draws in self._draws]))
-        # Old rows were folded at old points. If the latest rows alone find a gap that their noise does not
-        # explain, then those quadratics have gone stale or the stream has drifted.
+        return worst
+
+    def _with_latest_rows(self, worst: float) -> float:
+        """Old rows were folded at old points. If the latest rows alone find a gap that their noise does not
+        explain, then those quadratics have gone stale or the stream has drifted."""
         ratio = max(track.past.count / track.last.count for track in self.tracks)
-        if ratio > 1 and worst <= enough:
-            latest = self._gap_in([Version(track, track.last) for track in self.tracks])
-            worst = latest + worst / 2 if latest + worst / 2 > max(ratio - 1, 1) * worst else worst
-        return float(worst + self._bias)
+        if ratio <= 1:
+            return worst
+        explained = max(ratio - 1, 1) * worst
+        if any(track.sample.pieces for track in self.tracks):  # a quick look without it often suffices
+            quick = [Version(replace(track, sample=KinkSample()), track.last) for track in self.tracks]
+            if self._gap_in(quick) + worst / 2 <= explained:
+                return worst
+        latest = self._gap_in([Version(track, track.last) for track in self.tracks]) + worst / 2
+        return latest if latest > explained else worst
 
     @cached_property
     def sums(self) -> dict[int, tuple[float, float, float]]:
@@ -157,7 +182,17 @@ def _biases(track: Track) -> Array:
     """For each term, what its quadratic may cost apart from noise: by rounding ties, and by going stale."""
     energies = track.lag * (track.past.curvature @ track.lag) / (2 * track.count)
     stale = np.array([energies[span].sum() for span in track.stage.spans])
-    return np.maximum(track.tied, track.stage.crowds) * track.stage.widths + STALENESS**2 * stale
+    stage = track.stage
+    zones = np.array(
+        [narrow_zone(term.loss, width) for term, width in zip(stage.terms, stage.widths, strict=True)]
+    )
+    rounding = track.trusts * stage.widths + zones / 4  # the sample takes a narrow zone for a corner
+    return rounding * stage.crowds + track.trusts * STALENESS**2 * stale
+
+
+def _resampled(shape: int | tuple[int, int], rng: np.random.Generator) -> Array:
+    """How often each row counts."""
+    return CAUTION * rng.poisson(1 / CAUTION, shape)
 
 
 def _normal(covariance: Array, rng: np.random.Generator) -> Array:

@@ -15,7 +15,7 @@ from cvx_sa.algorithms.streaming.tally import metric
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.model import Term
-from cvx_sa.rows.columns import Batch, Field, row_count
+from cvx_sa.rows.columns import COUNTS, Batch, Field, row_count
 from cvx_sa.rows.stored import Rows
 
 FEW = 1024  # a direction that rests on more rows than this is folded, and no more are held after a step
@@ -76,6 +76,10 @@ def without(batch: Batch, rows: Array) -> Batch:
     return batch and taken(batch, np.delete(np.arange(row_count(batch)), rows))
 
 
+def uncounted(batch: Batch) -> Batch:
+    return {key: array for key, array in batch.items() if key != COUNTS.key}
+
+
 def novelty(far: Chunk, others: Array) -> Array:
     """Each far row's leverage in the directions that the metric of the other rows leaves free.
 
@@ -91,23 +95,24 @@ def novelty(far: Chunk, others: Array) -> Array:
 
 
 class Held:
-    """One term on the held rows, as their part of the mean over `count` rows.
+    """One term on rows that are kept, as their part of the mean over `count` rows.
 
     Where a method takes `times`, that is how often each row counts.
     """
 
-    def __init__(self, term: Term, rows: Batch, count: int, folded: Array, slope: Array):
-        """`folded` is the metric of the other rows, and `slope` is the mean of their loss's slopes."""
-        self.term, self.rows, self.count, self.slope = term, rows, count, slope
+    def __init__(
+        self, term: Term, rows: Batch, count: float, prior: Array | float = 0.0, slope: Array | float = 0.0
+    ):
+        """`prior` rows are added to each, whose loss is least where it has this `slope`."""
+        self.term, self.rows, self.count, self.slope = term, uncounted(rows), count, slope
         self._chunk = Chunk(term, rows)
-        self._prior = PRIOR_ROWS * novelty(self._chunk, folded) * self._chunk.weight
+        self._prior = np.broadcast_to(prior * self._chunk.weight, self._chunk.count)
 
     def value(self, x: Array, times: Array | float) -> float:
         values, _ = self._chunk.losses(self._chunk.scores(self.term.theta(x)))
         return float(np.sum(times * values)) / self.count
 
     def stored(self, times: Array | float) -> Term:
-        """With a prior of rows that are least at the mean slope, which keeps a separable category finite."""
         weight = times * self._chunk.weight + self._prior
         tilt = times * self._chunk.tilt - np.multiply.outer(self.slope, self._prior)
         key = max(self.rows) + 1

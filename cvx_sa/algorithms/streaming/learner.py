@@ -16,7 +16,7 @@ from cvx_sa.algorithms.streaming.saving import batch_arrays, saved_batch, saved_
 from cvx_sa.algorithms.streaming.softening import can_soften
 from cvx_sa.algorithms.streaming.surrogate import SOLVED, Version, solve_versions
 from cvx_sa.algorithms.streaming.track import Track
-from cvx_sa.algorithms.streaming.verdicts import is_surely_unbounded, is_surely_worse, least_violation
+from cvx_sa.algorithms.streaming.verdicts import is_surely_unbounded, least_violation
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 from cvx_sa.model import Model, Term
@@ -29,9 +29,8 @@ from cvx_sa.rows.stream import StreamRows
 
 MAX_WIDTH = 1000  # coefficients in the terms of one stream
 PILOT_ROWS = (200, 8192)  # for each coefficient, and at least
-PILOT_ENTRIES = 2**23  # a pilot with ties, or with no solution, grows until it holds this many numbers
+PILOT_ENTRIES = 2**23  # a pilot with no solution, grows until it holds this many numbers
 FOLD_ROWS = (1024, 16384)  # fewer wait for more, and more are split so as to stay in cache
-STIFFNESS = tuple(4**k for k in range(12))  # factors on the curvature, until a step does no harm
 
 
 def terms_by_stream(model: Model) -> dict[StreamRows, tuple[Term, ...]]:
@@ -111,17 +110,11 @@ class Learner:
             return self._step_on_pilot(final)
         for stream, batches in enumerate(self.waiting):
             self._fold(stream, batches)
-        totals = [track.total for track in self.tracks]
-        for stiffness in STIFFNESS:
-            stiff = [replace(total, curvature=stiffness * total.curvature) for total in totals]
-            result = solve_versions(
-                self.model, self.x, list(map(Version, self.tracks, stiff)), self._exact, step=True
-            )
-            if result.status not in SOLVED or not is_surely_worse(self.model, self.tracks, result.x):
-                break
+        versions = [Version(track, track.total) for track in self.tracks]
+        result = solve_versions(self.model, self.x, versions, self._exact, step=True)
         if result.status in SOLVED:
             self.x = result.x
-        self.tracks = tuple(track.moved(self.x) for track in self.tracks)
+        self.tracks = tuple(track.moved(self.x, self.options.seed) for track in self.tracks)
         return result
 
     def confidence(self, result: Result) -> Confidence | None:
@@ -217,10 +210,7 @@ class Learner:
             return result
         self.x = result.x
         if final or max(self.counts) >= self.pilot_rows:
-            tracks = self._tracks(pilots)
-            # Quadratics cannot carry the point from one tie to the next, so exact rows must choose it.
-            if final or max(self.counts) >= self.pilot_limit or not any(track.tied.any() for track in tracks):
-                self.tracks, self.waiting = tracks, ((),) * len(self.groups)
+            self.tracks, self.waiting = self._tracks(pilots), ((),) * len(self.groups)
         return self.step() if retried else result  # a step leaves the prior out of the objective
 
     def _tracks(self, pilots: dict[StreamRows, Batch]) -> tuple[Track, ...]:

@@ -7,15 +7,17 @@ from dataclasses import fields
 import numpy as np
 import scipy.sparse as sp
 
+from cvx_sa.algorithms.streaming.far import uncounted
+from cvx_sa.algorithms.streaming.kinks import KinkSample
 from cvx_sa.algorithms.streaming.stage import Stage
 from cvx_sa.algorithms.streaming.tally import Tally
 from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
 from cvx_sa.model import Term
-from cvx_sa.rows.columns import Batch
+from cvx_sa.rows.columns import COUNTS, Batch
 
 TALLIES = ("past", "last", "fresh")
-BATCHES = ("witness", "edge", "recent", "held")
+BATCHES = ("witness", "edge", "held")
 CSR = ("data", "indices", "indptr", "shape")
 
 
@@ -48,12 +50,15 @@ def track_arrays(track: Track, name: str) -> dict[str, Array]:
     }
     for batch in BATCHES:
         arrays |= batch_arrays(getattr(track, batch), f"{name}.{batch}")
-    stage = track.stage
+    stage, sample = track.stage, track.sample
+    arrays |= batch_arrays(uncounted(sample.rows), f"{name}.sample")
     others = {
         "before": stage.before,
         "gram": stage.gram,
         "count": stage.count,
-        "tied": track.tied,
+        "sample.count": sample.count,
+        "sample.bar": sample.bar,
+        "sample.counts": sample.rows.get(COUNTS.key, ()),
         "lag": track.lag,
     }
     return arrays | {f"{name}.{key}": np.array(value) for key, value in others.items()}
@@ -65,10 +70,17 @@ def saved_track(state: Mapping[str, Array], name: str, terms: tuple[Term, ...], 
         return Tally(int(count), *sums)
 
     past, last, fresh = map(tally, TALLIES)
-    witness, edge, recent, held = (saved_batch(state, f"{name}.{batch}") for batch in BATCHES)
-    before, tied = np.array(state[f"{name}.before"]), np.array(state[f"{name}.tied"])
+    witness, edge, held = (saved_batch(state, f"{name}.{batch}") for batch in BATCHES)
     # States from up to version 0.2.4 lack these three, and have no held rows.
     lag = np.array(state.get(f"{name}.lag", np.zeros_like(past.gradient)))
     gram, count = state.get(f"{name}.gram", past.metric), state.get(f"{name}.count", past.count)
-    stage = Stage(terms, x, before, witness, np.array(gram), int(count))
-    return Track(stage, past, last, fresh, witness, edge, recent, tied, held, lag)
+    stage = Stage(terms, x, np.array(state[f"{name}.before"]), witness, np.array(gram), int(count))
+    sample = _saved_sample(state, f"{name}.sample")
+    return Track(stage, past, last, fresh, witness, edge, sample, held, lag)
+
+
+def _saved_sample(state: Mapping[str, Array], name: str) -> KinkSample:
+    """States from up to version 0.2.5 have none, so their quadratics alone stand for the rows until then."""
+    rows = saved_batch(state, name)
+    pieces = ({**rows, COUNTS.key: np.array(state[f"{name}.counts"])},) if rows else ()
+    return KinkSample(pieces, int(state.get(f"{name}.count", 0)), float(state.get(f"{name}.bar", 0)))

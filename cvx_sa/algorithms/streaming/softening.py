@@ -1,10 +1,12 @@
 """Stand-ins for losses whose own derivatives cannot summarise a stream.
 
-No row of a stream stays live, so a kink is spread over a narrow band: its curvature becomes the density
-of rows at it. Values stay exact, so that the estimates carry no bias from the band.
+In a tally, a kink is spread over a narrow band: its curvature becomes the density of rows at it.
+Values stay exact, so that the estimates carry no bias from the band.
 """
 
-from dataclasses import dataclass
+import operator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,12 @@ from cvx_sa.losses.huber import Huber, SharpHuber
 from cvx_sa.losses.log_sum_exp import LogSumExp
 from cvx_sa.losses.norm import Norm
 from cvx_sa.losses.piecewise_linear import Hinge, Linear, Maximum
+from cvx_sa.model import Term
+from cvx_sa.rows.columns import Derived
 
 BAND = 2.5  # the band's half-width, in units of a score's sampling error
 CORE = 0.1  # the part of the band in which the slope turns; a wider turn moves the minimum
+AT_THE_TIP = 0.05  # the share of a norm's rows in the band that makes it sharp
 HEADROOM = 4.0  # above the largest typical score of an exponential
 
 
@@ -131,16 +136,25 @@ def band_width(loss: Loss, z: Array, move: Array, error: float) -> float:
     return float(max(width, np.quantile(np.abs(move[..., is_near]), 0.9), 1e-30))
 
 
-def tied_weight(loss: Loss, z: Array, weight: Array | float, unknowns: int) -> float:
-    """The mean weight of the rows that tie on the kink, if there are more than a vertex explains.
+def sharpened(term: Term, z: Array, width: float) -> Term | None:
+    """The term as a kinked one, if it is *sharp*: if it bends mostly within the band."""
+    loss = term.loss
+    if isinstance(loss, Norm):
+        return term if np.mean(loss.distance(z) < width) > AT_THE_TIP else None
+    if zone := narrow_zone(loss, width):  # 2·zone·|z| is far quicker to solve
+        weight = Derived(partial(operator.mul, 4 * zone), (term.weight,))
+        return replace(term, loss=Hinge(), weight=weight, tilt=Derived(_less_half, (term.tilt, weight)))
+    return term if isinstance(loss, KinkedLoss) else None
 
-    Discrete data leaves a true kink in the mean, and there the band costs up to this times its width.
-    """
-    if not isinstance(loss, KinkedLoss):
-        return 0.0
-    distance = loss.distance(z)
-    tied = (distance < 1e-4 * _spread(distance)) & (weight > 0)
-    return float(np.mean(weight * tied)) if tied.sum() > unknowns + 0.005 * len(tied) else 0.0
+
+def narrow_zone(loss: Loss, width: float) -> float:
+    """Half of a Huber loss's quadratic zone, if that lies within the band. Otherwise zero."""
+    return loss.high if isinstance(loss, Huber) and kink_of(loss) and loss.high < width else 0.0
+
+
+def nearness(loss: Any, z: Array, width: Array | float) -> Array:
+    """One on a kinked loss's kink, and a quarter at the edge of the band."""
+    return (width / (width + loss.distance(z))) ** 2
 
 
 def crowded_weight(loss: Loss, z: Array, weight: Array | float, width: float) -> float:
@@ -149,11 +163,15 @@ def crowded_weight(loss: Loss, z: Array, weight: Array | float, width: float) ->
     To a band they are as good as tied.
     """
     kink = kink_of(loss)
-    if kink is None or (isinstance(loss, Huber) and loss.high >= width):
+    if kink is None or (isinstance(loss, Huber) and not narrow_zone(loss, width)):
         return 0.0
     distance, jump = kink.distance(z), 4 * loss.high if isinstance(loss, Huber) else 1.0
     excess = jump * weight * (4 * (distance < width) - (distance < 4 * width)) / 3
     return float(max(excess.mean() - 2 * excess.std() / np.sqrt(len(excess)), 0))
+
+
+def _less_half(tilt: Array, weight: Array) -> Array:
+    return tilt - weight / 2
 
 
 def _spread(distance: Array) -> float:

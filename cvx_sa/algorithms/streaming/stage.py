@@ -12,6 +12,8 @@ from cvx_sa.algorithms.streaming.softening import (
     band_width,
     crowded_weight,
     has_domain,
+    nearness,
+    sharpened,
     softened,
 )
 from cvx_sa.algorithms.streaming.tally import Glance, Tally, fold
@@ -35,13 +37,19 @@ class Stage:
         self.theta = np.concatenate([term.theta(x) for term in terms])
         self.share = max(MATRIX_ROWS[0] * len(self.theta), MATRIX_ROWS[1]) / count
         self.widths, self.crowds, self.soft, self.directions, self.rulers = [], [], [], [], []
+        self.sharp: dict[int, Term] = {}  # by position, the terms whose bend a sample of rows gives
+        self.mean_nearness: dict[int, float] = {}  # of their rows to the kink
         rng = np.random.default_rng(count)
-        for term, span in zip(terms, self.spans, strict=True):
+        for k, (term, span) in enumerate(zip(terms, self.spans, strict=True)):
             chunk = Chunk(term, witness)
             z = chunk.scores(self.theta[span])
             move = z - chunk.scores(term.theta(before))
-            width = band_width(term.loss, z, move, np.sqrt(min(len(term.shift) / count, 1)))
+            error = np.sqrt(min(len(term.shift) / count, 1))
+            width = band_width(term.loss, z, move, error)
             self.widths.append(width)
+            if kinked := sharpened(term, z, width):
+                self.sharp[k] = kinked
+                self.mean_nearness[k] = max(nearness(kinked.loss, z, width).mean(), error / 2)
             self.crowds.append(crowded_weight(term.loss, z, chunk.weight, width))
             self.soft.append(replace(term, loss=softened(term.loss, width)))
             sketch = leverage_sketch(gram[span, span], term.scores, rng)
@@ -49,33 +57,35 @@ class Stage:
             self.directions.append(np.vstack([self.theta[span], sketch]))
             self.rulers.append(Ruler(term, gram[span, span], count))
 
-    def sift(self, batch: Batch, room: int, rng: np.random.Generator) -> tuple[Tally, Batch]:
-        """The tally of the batch less its far rows, or the farthest `room` of them; and a copy of those."""
+    def sift(
+        self, batch: Batch, glances: list[Glance], room: int, rng: np.random.Generator
+    ) -> tuple[Tally, Array]:
+        """The tally of the batch less its far rows, or the farthest `room` of them; and their indices."""
         with np.errstate(all="ignore"):
-            glances = self._glances(batch)
             pairs = zip(glances, self.rulers, strict=True)
             suspects = np.flatnonzero(reduce(or_, (own.leverage > ruler.limit / 2 for own, ruler in pairs)))
             far = suspects[farthest(self.rulers, taken(batch, suspects), room)]
             tally = fold(glances, far, self.count, max(self.share * row_count(batch), 64), rng)
-        if held := taken(batch, far):
-            self.fold(held)  # one that overflows is refused now, and does not spoil each later step
-        return self._finite(tally), held
+        if len(far):  # one that overflows is refused now, and does not spoil each later step
+            self.fold(taken(batch, far))
+        return self._finite(tally), far
 
     def fold(self, batch: Batch) -> Tally:
         """The tally of a few rows, with nothing sampled or left out."""
         with np.errstate(all="ignore"):
-            tally = fold(self._glances(batch), np.arange(0), self.count, np.inf, np.random.default_rng(0))
+            tally = fold(self.glances(batch), np.arange(0), self.count, np.inf, np.random.default_rng(0))
         return self._finite(tally)
 
     def parts(self, batch: Batch) -> Array:
         """Each row's part in a tally's values and gradient, joined."""
-        glances = self._glances(batch)
+        glances = self.glances(batch)
         values, slopes = zip(*(glance.chunk.losses(glance.z) for glance in glances), strict=True)
         gradients = (dense(glance.chunk.jacobian(own)) for glance, own in zip(glances, slopes, strict=True))
         return np.column_stack([*values, *gradients])
 
-    def _glances(self, batch: Batch) -> list[Glance]:
-        return [Glance(term, batch, own) for term, own in zip(self.soft, self.directions, strict=True)]
+    def glances(self, batch: Batch) -> list[Glance]:
+        with np.errstate(all="ignore"):
+            return [Glance(term, batch, own) for term, own in zip(self.soft, self.directions, strict=True)]
 
     def _finite(self, tally: Tally) -> Tally:
         with np.errstate(all="ignore"):

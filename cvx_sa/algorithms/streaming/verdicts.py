@@ -1,6 +1,6 @@
 """Whether a sample without a solution shows, beyond doubt, that the streams have none."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +9,14 @@ import numpy as np
 from cvx_sa.algorithms.streaming.pilot import scaled, solve_pilot, with_ridge
 from cvx_sa.algorithms.streaming.surrogate import SOLVED
 from cvx_sa.algorithms.streaming.tally import metric
-from cvx_sa.algorithms.streaming.track import Track
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
 from cvx_sa.model import Model
 from cvx_sa.options import Options
 from cvx_sa.report import Result
-from cvx_sa.rows.columns import Batch, row_count
+from cvx_sa.rows.columns import Batch
 
-SURE, WORSE = 5.0, 3.0  # standard errors
+SURE = 5.0  # standard errors
 
 Pilots = Mapping[Any, Batch]  # by stream
 
@@ -57,45 +56,6 @@ def is_surely_unbounded(model: Model, pilots: Pilots, ray: Array, options: Optio
     far = solve_pilot(replace(model, small=small), pilots, options)
     blocked = np.isfinite(np.where(far.x > 0, small.upper, small.lower))
     return far.status in SOLVED and _is_sure_ray(model, pilots, np.where(blocked, 0.0, far.x))
-
-
-def is_surely_worse(model: Model, tracks: Sequence[Track], x: Array) -> bool:
-    """Than the tracks' point. A band can miss a cluster of rows near a kink, and a step leap over it."""
-    terms = [
-        term
-        for track in tracks
-        if track.recent and track.fresh.count
-        for term in track.stage.terms
-        if term.bound is None
-    ]
-    if len(terms) < len(model.terms):
-        return False
-    own = model.small.objective(x) - model.small.objective(tracks[0].stage.x)
-    return own + sum(_least_rise(track, x) for track in tracks) > 0
-
-
-def _least_rise(track: Track, x: Array) -> float:
-    """A low estimate of the rise in the stream's mean, from the stage's point to x.
-
-    The recent rows may lack a few rare ones whose slope balances all the rest. The stage's tally has those.
-    """
-    stage, fresh, count = track.stage, track.fresh, row_count(track.recent)
-    step = np.concatenate([term.theta(x) for term in stage.terms]) - stage.theta
-    rises, tangents = np.zeros((2, count))
-    for term, span in zip(stage.soft, stage.spans, strict=True):
-        chunk = Chunk(term, track.recent)
-        z, move = chunk.scores(stage.theta[span]), chunk.moves(step[None, span])[0]
-        values, slopes = chunk.losses(z)
-        rises += chunk.losses(z + move)[0] - values
-        tangents += np.atleast_2d(slopes * move).sum(axis=0)
-    variance = abs(step @ fresh.covariance()[-len(step) :, -len(step) :] @ step) / fresh.count  # of a tangent
-    direct = rises.mean() - WORSE * np.sqrt((rises.var() + max(variance - tangents.var(), 0)) / count)
-    # Bends are never negative, so by Markov's inequality even one large one says something of their mean.
-    bends = rises - tangents
-    bend = max(bends.mean() - WORSE * bends.std() / np.sqrt(count), bends.mean() / 20)
-    tangent = fresh.gradient @ step / fresh.count - WORSE * np.sqrt(variance / fresh.count)
-    held = sum(part.value(x, 1.0) - part.value(stage.x, 1.0) for part in track.held_terms)
-    return float(max(direct, tangent + bend) + held)
 
 
 def _is_sure_ray(model: Model, pilots: Pilots, ray: Array) -> bool:
