@@ -1,4 +1,4 @@
-"""Far rows, such as outliers and rare categories, which are held as they are.
+"""Far rows, such as outliers, rare categories and rows near the end of a domain, which are held as they are.
 
 Where a few rows decide a direction, their curvature holds only over a tiny move and their noise is not
 normal. A quadratic of them would pin the point, and hide its gap.
@@ -7,6 +7,7 @@ normal. A quadratic of them would pin the point, and hide its gap.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from cvx_sa.algorithms.leverage import leverage_axes, leverages, unit_axes
 from cvx_sa.algorithms.streaming.tally import metric
 from cvx_sa.arrays import Array
 from cvx_sa.chunk import Chunk
+from cvx_sa.losses.base import SmoothLoss
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import COUNTS, Batch, Field, row_count
 from cvx_sa.rows.stored import Rows
@@ -21,6 +23,7 @@ from cvx_sa.rows.stored import Rows
 FEW = 1024  # a direction that rests on more rows than this is folded, and no more are held after a step
 ROOM = 4 * FEW  # between steps
 DOMINANCE = 1.5  # the factor by which they must raise the metric there
+STEEP = 4  # or by which their own curvature must exceed the usual
 PRIOR_ROWS = 0.1  # in each direction that only held rows explore
 
 
@@ -31,6 +34,8 @@ class Ruler:
     term: Term
     gram: Array
     count: int
+    theta: Any = None
+    usual: float | None = None  # a row's curvature at θ, if the loss has a domain
 
     @property
     def limit(self) -> float:
@@ -41,6 +46,14 @@ class Ruler:
         chunk = Chunk(self.term, batch)
         return leverages(chunk.moves(self._axes), chunk.weight)
 
+    def steepness(self, z: Array) -> Array | float:
+        """The factor by which nearness to the end of the domain raises a row's share of the curvature."""
+        loss = cast(SmoothLoss, self.term.loss)
+        return 1.0 if self.usual is None else np.maximum(loss.curvature(z) / self.usual, 1)
+
+    def steepness_of(self, batch: Batch) -> Array | float:
+        return 1.0 if self.usual is None else self.steepness(Chunk(self.term, batch).scores(self.theta))
+
     @cached_property
     def _axes(self) -> Array:
         return leverage_axes(self.gram)
@@ -50,19 +63,23 @@ def farthest(rulers: Sequence[Ruler], batch: Batch, most: int = FEW) -> Array:
     """The indices of the far rows, or of the farthest `most` of them."""
     if not batch or not most:
         return np.arange(0)
-    distance = np.max([ruler.leverage(batch) / ruler.limit for ruler in rulers], axis=0)
+    distance = np.max(
+        [ruler.leverage(batch) * ruler.steepness_of(batch) / ruler.limit for ruler in rulers], axis=0
+    )
     rows = np.argsort(-distance, kind="stable")[:most]
     return np.sort(rows[distance[rows] > 1])
 
 
 def dominant(rulers: Sequence[Ruler], folded: Sequence[Array], held: Batch) -> Array:
-    """The indices of the held rows that are still far, in directions where such rows outweigh the folded."""
+    """The indices of the held rows that are still far, and are steep or outweigh the folded rows."""
     rows = farthest(rulers, held)
     if not (far := taken(held, rows)):
         return rows
     pairs = zip(rulers, folded, strict=True)
     tests = [
-        replace(ruler, gram=gram).leverage(far) > DOMINANCE * ruler.leverage(far) for ruler, gram in pairs
+        (replace(ruler, gram=gram).leverage(far) > DOMINANCE * ruler.leverage(far))
+        | (ruler.steepness_of(far) > STEEP)
+        for ruler, gram in pairs
     ]
     return rows[np.any(tests, axis=0)]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from cvx_sa.algorithms.step.subproblem import nearest_feasible
 from cvx_sa.algorithms.streaming.confidence import Confidence
+from cvx_sa.algorithms.streaming.domains import OVERRUN
 from cvx_sa.algorithms.streaming.drift import DRIFT, Order
 from cvx_sa.algorithms.streaming.pilot import solve_pilot, solve_with_prior
 from cvx_sa.algorithms.streaming.saving import batch_arrays, saved_batch, saved_track, track_arrays
@@ -100,8 +101,11 @@ class Learner:
         self.counts = _with(self.counts, stream, seen + row_count(batch))
 
     @property
-    def drifts(self) -> bool:
-        return any(order.drifts for order in self.orders)
+    def doubt(self) -> str:
+        """Why the rows so far bound nothing, if so."""
+        if any(order.drifts for order in self.orders):
+            return DRIFT
+        return OVERRUN if any(track.may_overrun for track in self.tracks) else ""
 
     def step(self, final: bool = False) -> Result:
         """Moves to the minimum that all rows so far suggest. Without one, the point stays."""
@@ -136,7 +140,7 @@ class Learner:
         if self.is_infeasible:
             return replace(result, report=report)
         confidence, rows = self.confidence(result), f"{sum(self.counts):,} rows"
-        if doubt := DRIFT if self.drifts else doubt:
+        if doubt := self.doubt or doubt:
             report.message = f"{doubt} {report.message}".strip()
         elif confidence is not None:
             report.gap = confidence.gap() if gap is None else gap

@@ -41,9 +41,9 @@ def _learn(learner: Learner, feed: Feed, monitor: Monitor) -> Result:
             target, residual = learner.tol * confidence.size, confidence.residual
             # The pilot's point is a little off, by its prior, so it never ends a solve early.
             is_early = in_pilot or feed.may_differ or any(track.wants_more for track in learner.tracks)
-            may_end = learner.tol > 0 and residual <= learner.tol and not is_early
+            may_end = learner.tol > 0 and residual <= learner.tol and not (is_early or learner.doubt)
             gap = confidence.gap() if final else confidence.gap(target) if may_end else confidence.rough_gap()
-            final = final or (may_end and gap <= target and not learner.drifts)
+            final = final or (may_end and gap <= target)
         monitor.record(result.objective, gap, residual, 0.0, sum(learner.counts))
         if final or monitor.stopped:
             while learner.is_sure and feed.may_differ and not feed.end:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import reduce
 from operator import or_
+from typing import Any
 
 import numpy as np
 
@@ -51,11 +52,13 @@ class Stage:
                 self.sharp[k] = kinked
                 self.mean_nearness[k] = max(nearness(kinked.loss, z, width).mean(), error / 2)
             self.crowds.append(crowded_weight(term.loss, z, chunk.weight, width))
-            self.soft.append(replace(term, loss=softened(term.loss, width)))
+            loss: Any = softened(term.loss, width)
+            self.soft.append(replace(term, loss=loss))
             sketch = leverage_sketch(gram[span, span], term.scores, rng)
             sketch = sketch[:SKETCH] * np.sqrt(len(sketch) / len(sketch[:SKETCH]))
             self.directions.append(np.vstack([self.theta[span], sketch]))
-            self.rulers.append(Ruler(term, gram[span, span], count))
+            usual = np.median(loss.curvature(z)) if has_domain(term.loss) else None
+            self.rulers.append(Ruler(self.soft[k], gram[span, span], count, self.theta[span], usual))
 
     def sift(
         self, batch: Batch, glances: list[Glance], room: int, rng: np.random.Generator
@@ -63,7 +66,8 @@ class Stage:
         """The tally of the batch less its far rows, or the farthest `room` of them; and their indices."""
         with np.errstate(all="ignore"):
             pairs = zip(glances, self.rulers, strict=True)
-            suspects = np.flatnonzero(reduce(or_, (own.leverage > ruler.limit / 2 for own, ruler in pairs)))
+            tests = (own.leverage * ruler.steepness(own.z) > ruler.limit / 2 for own, ruler in pairs)
+            suspects = np.flatnonzero(reduce(or_, tests))
             far = suspects[farthest(self.rulers, taken(batch, suspects), room)]
             tally = fold(glances, far, self.count, max(self.share * row_count(batch), 64), rng)
         if len(far):  # one that overflows is refused now, and does not spoil each later step
@@ -94,16 +98,6 @@ class Stage:
             names = " or ".join(term.loss.name for term in self.terms)
             raise ValueError(f"The {names} loss is not finite on some rows of the stream: look for outliers.")
         return tally
-
-    def edge(self, batch: Batch) -> Batch:
-        """A copy of the rows nearest to the end of a loss's domain."""
-        rows = [np.arange(0)]
-        for term, span in zip(self.terms, self.spans, strict=True):
-            if has_domain(term.loss):
-                chunk, most = Chunk(term, batch), min(4 * len(term.shift), row_count(batch))
-                z = np.where(chunk.weight > 0, chunk.scores(self.theta[span]), np.inf)
-                rows.append(np.argpartition(z, most - 1)[:most])
-        return {key: array[np.unique(np.concatenate(rows))] for key, array in batch.items()}
 
 
 def _spans(terms: tuple[Term, ...]) -> list[slice]:

@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from cvx_sa.algorithms.streaming.far import PRIOR_ROWS, ROOM, Held, dominant, novelty, taken, without
+from cvx_sa.algorithms.streaming.domains import edge_rows, may_overrun
+from cvx_sa.algorithms.streaming.far import PRIOR_ROWS, ROOM, Held, dominant, novelty, taken
 from cvx_sa.algorithms.streaming.kinks import KinkSample, tangents, trusts
 from cvx_sa.algorithms.streaming.softening import has_domain, softened
 from cvx_sa.algorithms.streaming.stage import Stage
@@ -65,6 +66,10 @@ class Track:
         leverages = (ruler.leverage(self.held).max() for ruler in self.stage.rulers if self.held)
         return self.count < PATIENCE and max(leverages, default=0.0) > 1 / HANDFUL
 
+    @property
+    def may_overrun(self) -> bool:
+        return any(may_overrun(term, self.stage.x, self.edge, self.count) for term in self.stage.terms)
+
     def folded(self) -> "Track":
         """With no rows kept: all is in the quadratics."""
         past = self.past + self.stage.fold(self.held) if self.held else self.past
@@ -106,7 +111,7 @@ class Track:
         rng = np.random.default_rng([seed, self.past.count, self.fresh.count])
         stage, edge = self.stage, self.edge
         if any(has_domain(term.loss) for term in stage.terms):
-            edge = stage.edge(joined([edge, stage.edge(batch)]))
+            edge = edge_rows(stage.terms, stage.x, joined([edge, edge_rows(stage.terms, stage.x, batch)]))
         glances = stage.glances(batch)
         tally, rows = stage.sift(batch, glances, ROOM - self.held_count, rng)
         sample = self.sample.extended(stage, batch, glances, rows, rng)
@@ -125,13 +130,22 @@ class Track:
         lag = stage.theta - self.stage.theta + self.lag * (self.past.count / total.count)
         far = dominant(stage.rulers, [total.metric[span, span] for span in spans], self.held)
         sample = self.sample if stage.sharp else KinkSample()
-        if freed := without(self.held, far):
-            tally = stage.fold(freed)  # they came from every stage, and the latest gets its part
-            past, last = past + tally, last + tally.resized(round(tally.count * last.count / past.count))
-            rng = np.random.default_rng([seed, self.count])
+        rng = np.random.default_rng([seed, self.count])
+        for freed, part in self._freed(far, last.count):
+            tally = stage.fold(freed)
+            past, last = past + tally, last + tally.resized(round(part * tally.count))
             sample = sample.extended(stage, freed, stage.glances(freed), np.arange(0), rng)
         empty, held = Tally.empty(len(terms), len(lag)), taken(self.held, far)
         return Track(stage, past, last, empty, witness, self.edge, sample, held, lag)
+
+    def _freed(self, far: Array, latest: int) -> list[tuple[Batch, float]]:
+        """The held rows that are not `far`, from before this stage and from it, each with the part of them
+        that is among the `latest` rows."""
+        rows = np.delete(np.arange(self.held_count), far)
+        is_old = rows < self.stage.count - self.past.count
+        part = (latest - self.fresh.count) / self.past.count if self.past.count else 1.0
+        groups = (rows[is_old], part), (rows[~is_old], 1.0)
+        return [(taken(self.held, own), part) for own, part in groups if len(own)]
 
     def _carried(self, tally: Tally, stage: Stage) -> Tally:
         """The tally about the point of the next stage."""
