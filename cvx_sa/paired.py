@@ -5,6 +5,7 @@ columns. Those alone are summed, which halves the work too.
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from cvx_sa.chunk import Chunk
 from cvx_sa.losses.base import Curvature
 
 LEAST_SCORES = 4
-BLOCK_ENTRIES, SPARSE_BLOCK_PAIRS = 40_000, 60_000
+BLOCK_ENTRIES, SPARSE_BLOCK_PAIRS = 40_000, 30_000
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,9 @@ class Paired:
         (scores, width), order = self.places.shape, np.argsort(self.places, axis=None)
         pairs = np.zeros((scores, scores), int)  # where each pair of scores is held, in the upper triangle
         pairs[np.triu_indices(scores)] = np.arange(self.sums.shape[2])
-        # Columns a and b are held under whichever has the shorter way round to the other.
-        a, b = np.indices((width, width))
-        forth, back = (b - a) % width, (a - b) % width
-        shifts, firsts = np.minimum(forth, back), np.where((forth < back) | (forth == back) & (a < b), a, b)
         hessian = np.empty((len(order), len(order)))
         for rows, own in zip(self.places, np.maximum(pairs, pairs.T), strict=True):
-            block = self.sums[:, :, own][shifts, firsts]
+            block = self.sums[:, :, own].reshape(-1, scores)[_places(width)]
             hessian[rows] = block.transpose(0, 2, 1).reshape(width, -1)[:, order]
         return hessian
 
@@ -81,12 +78,21 @@ def _add_dense(sums: Array, data: Array, bends: Array) -> None:
 def _add_sparse(sums: Array, data: sp.csr_array, bends: Array) -> None:
     """Each entry is paired with itself and with those after it in its row."""
     data.sum_duplicates()
-    (count, width), entries = data.shape, np.arange(data.nnz)
+    (count, width), entries = data.shape, np.arange(data.nnz, dtype=data.indptr.dtype)
     partners = np.repeat(data.indptr[1:], np.diff(data.indptr)) - entries
-    starts = np.append(0, np.cumsum(partners))
+    starts = np.insert(np.cumsum(partners, dtype=entries.dtype), 0, 0)
     others = np.arange(starts[-1]) - np.repeat(starts[:-1] - entries, partners)
-    a, b = np.repeat(data.indices, partners), data.indices[others]
-    places = np.where(2 * (b - a) <= width, (b - a) * width + a, (width + a - b) * width + b)
-    products = np.repeat(data.data, partners) * data.data[others]
+    places, products = data.indices.take(others), data.data.take(others)
+    del others
+    places = _places(width).take(np.repeat(data.indices * width, partners) + places)
+    products *= np.repeat(data.data, partners)
     pairs = sp.csc_array((products, places, starts[data.indptr]), (len(sums) * width, count))
     sums += (pairs @ bends).reshape(sums.shape)
+
+
+@lru_cache(maxsize=2)
+def _places(width: int) -> Array:
+    """Where the sums hold each pair of columns: under whichever has the shorter way round to the other."""
+    a, b = np.indices((width, width), np.int32)
+    forth, back = (b - a) % width, (a - b) % width
+    return np.minimum(forth, back) * width + np.where((forth < back) | (forth == back) & (a < b), a, b)

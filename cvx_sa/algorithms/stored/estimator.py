@@ -274,8 +274,9 @@ class Estimator:
     def _fit_spreads(self, tracker: Tracker, x: Array, least: float) -> None:
         term, rows = tracker.term, self.rows(tracker)
         self.monitor.visit_regardless(rows.count)
-        tracker.spreads = fit_spreads(term, rows, term.theta(x), least, self.workers)
-        tracker.misleads_live_rows |= differ_widely(few_rows(term, rows), tracker.spreads)
+        fit = fit_spreads(term, rows, term.theta(x), least, self.workers)
+        tracker.spreads_differ |= differ_widely(few_rows(term, rows), fit)
+        tracker.spreads = fit if self.stage.whole else None  # a sample's is too rough to choose live rows by
 
     def _some_scores(self, tracker: Tracker, x: Array) -> Array:
         return few_rows(tracker.term, self.rows(tracker)).scores(tracker.term.theta(x))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components
 
 from cvx_sa.algorithms.flats import flats
 from cvx_sa.algorithms.stored.tracker import Tracker
@@ -68,7 +69,18 @@ def _counts(term: Term, batch: Batch) -> Array:
 def faint_in_data(model: Model, among: Array, workers: Workers) -> list[Faint]:
     """Among some unknowns, in the rows of the terms. It takes a pass for each."""
     rows = max(cast(Rows, term.rows).count for term in model.terms)
-    return _faint_columns(model, among, *_sketch(model, among, workers), rows)
+    sketches = [each for term in model.terms for each in _sketches(term, among, workers)]
+    uses = sp.csr_array([abs(coefficients).sum(axis=0) > 0 for _, coefficients in sketches])
+    # Scores that share no unknown, as a multinomial's, are examined apart.
+    count, groups = connected_components(uses @ uses.T)
+    found: list[Faint] = []
+    for members in (np.flatnonzero(groups == group) for group in range(count)):
+        columns = np.unique(uses[members].indices)
+        own = [(sketches[k][0], sketches[k][1][:, columns]) for k in members]
+        matrix = np.vstack([data @ coefficients for data, coefficients in own])
+        terms = np.linalg.norm([np.linalg.norm(data, axis=0) @ abs(each) for data, each in own], axis=0)
+        found += _faint_columns(model, among[columns], matrix, terms, rows)
+    return found
 
 
 def faint_in_constraints(model: Model) -> list[Faint]:
@@ -157,22 +169,15 @@ def _in_x(mix: Array, found: list[Faint]) -> Array:
     return own + sum(mix[each.unknown] * each.direction for each in found)
 
 
-def _sketch(model: Model, among: Array, workers: Workers) -> tuple[Array, Array]:
-    """A short matrix whose columns mix as the unknowns' do in all rows, and the size of each one's terms."""
-    blocks, squares = [], np.zeros(len(among))
-    for term in model.terms:
-        rows, scores = cast(Rows, term.rows), sorted({s for part in term.parts for s in part.scores})
-        maps = [term.coefficients[places_of(term, score)][:, among] for score in scores]
-        masks = [np.diff(coefficients.indptr) > 0 for coefficients in maps]
-        height = 2 * min(max(int(mask.sum()) for mask in masks), rows.count) + 200
-        hashed = partial(_hashed, list(map(partial(data_of, term), scores, masks)), term.detached, height)
-        for total, coefficients, mask in zip(
-            rows.reduce(hashed, workers, Cache(share=8)), maps, masks, strict=True
-        ):
-            total = total / np.sqrt(rows.count)
-            blocks.append(total @ coefficients[mask])
-            squares += (np.linalg.norm(total, axis=0) @ abs(coefficients[mask])) ** 2
-    return np.vstack(blocks), np.sqrt(squares)
+def _sketches(term: Term, among: Array, workers: Workers) -> list[tuple[Array, sp.csr_array]]:
+    """For each score, a short matrix whose columns mix as its data's do, and their coefficients."""
+    rows, scores = cast(Rows, term.rows), sorted({s for part in term.parts for s in part.scores})
+    maps = [term.coefficients[places_of(term, score)][:, among] for score in scores]
+    masks = [np.diff(coefficients.indptr) > 0 for coefficients in maps]
+    height = 2 * min(max(int(mask.sum()) for mask in masks), rows.count) + 200
+    hashed = partial(_hashed, list(map(partial(data_of, term), scores, masks)), term.detached, height)
+    found = zip(rows.reduce(hashed, workers, Cache(share=8)), maps, masks, strict=True)
+    return [(total / np.sqrt(rows.count), coefficients[mask]) for total, coefficients, mask in found]
 
 
 def _hashed(columns: list[Column], term: Term, height: int, batch: Batch, start: int) -> Sums:

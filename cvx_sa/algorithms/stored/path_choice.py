@@ -48,7 +48,8 @@ def _has_small_categories(tracker: Tracker) -> bool:
     """
     if tracker.term.scores > 1 or tracker.repeated or tracker.keeps_all_live(tracker.all_rows):
         return False
-    limit = MANY_ROUNDS if tracker.misleads_live_rows or tracker.original.tilt == 0.0 else FEW_ROUNDS
+    is_misled = tracker.spreads_differ or (tracker.is_sparse and tracker.was_unbounded)
+    limit = MANY_ROUNDS if is_misled or tracker.original.tilt == 0.0 else FEW_ROUNDS
     weight = max((tracker.sparse_entries or tracker.width) / LIGHT_ENTRIES, 1)  # of a row, in a Hessian
     is_short = weight * tracker.all_rows <= limit * tracker.live_rows
-    return is_short and (tracker.misleads_live_rows or (tracker.is_sparse and tracker.effort <= 1))
+    return is_short and (is_misled or (tracker.is_sparse and tracker.effort <= 1))

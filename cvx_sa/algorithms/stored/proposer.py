@@ -33,7 +33,7 @@ class Proposer:
             if step.status not in (Status.UNBOUNDED, Status.FAILED) or proposal.conclusive:
                 return proposal
             for k in proposal.live if self.estimator.stage.final else ():
-                self.estimator.trackers[k].misleads_live_rows = True
+                self.estimator.trackers[k].was_unbounded = True
             if gives_up():
                 return proposal
             if self.caution.stop_approaching():

@@ -30,7 +30,7 @@ EVEN = 15  # the largest sketched leverage over the mean, at most, among rows th
 SOFT_PILOT_WIDTH = 32  # from here, Newton steps on a rounded hinge cost less than keeping the pilot live
 LOPSIDED = 0.035  # of the rows on one side of a hinge; the pilot then has half as many as unknowns
 MINORITY_PER_UNKNOWN = 20  # with more such rows, their density is the better guide
-LIVE_PER_MINORITY = 3
+LIVE_PER_MINORITY, LEAST_EFFORT = 3, 0.35
 CHORD_STEPS, REWEIGHTINGS = 8, 3
 MANY_CATEGORIES = 48  # unknowns; from here, a sample of uneven rows sends some of them astray
 ARRIVED = 1.0  # a strain below which a chord is no better than the curvature
@@ -61,7 +61,8 @@ class Tracker:
     chord_steps: int = 0  # how many more metrics may be made of chords
     chordal: bool = False  # whether this one is
     keeps_ties: bool = False
-    misleads_live_rows: bool = False  # whether its spreads differ widely, or they have left a step unbounded
+    spreads_differ: bool = False  # widely, between its categories
+    was_unbounded: bool = False  # a step on its live rows
     is_degenerate: bool = False  # whether many rows have tied, or a density has been far too thin
     pinned: Array = field(default_factory=lambda: np.arange(0))  # row constraints that stay live
     missed: Array | None = None  # a direction in θ along which the live rows were too few
@@ -198,7 +199,10 @@ class Tracker:
         is_many = not (first or self.keeps_all_live(count))
         self.approaching = isinstance(self.term.loss, Hinge | Maximum) and is_many and minority is None
         if minority is not None:  # the nearest rows hold all that can matter, so none need stand in
-            self.steepness, self.effort = np.inf, max(LIVE_PER_MINORITY * minority / self.live_rows, 1.0)
+            self.steepness, self.effort = (
+                np.inf,
+                max(LIVE_PER_MINORITY * minority / self.live_rows, LEAST_EFFORT),
+            )
 
     def minority(self, count: int, scores: Array) -> float | None:
         """How many of `count` rows lie on the emptier side of a rounded hinge. None unless they are few."""
@@ -276,4 +280,4 @@ class Tracker:
         self.pinned = np.union1d(self.pinned, rows)
 
     def try_harder(self, more_rows: bool = True) -> None:
-        self.effort, self.even = self.effort * (2 if more_rows else 1), False
+        self.effort, self.even = max(self.effort * (2 if more_rows else 1), 1.0), False
