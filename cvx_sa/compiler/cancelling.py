@@ -5,12 +5,20 @@ Rounding would leave each a column of noise, which a huge coefficient could fit.
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import cvxpy as cp
 import numpy as np
 import scipy.sparse as sp
+from cvxpy.atoms.affine.add_expr import AddExpression
 
 from cvx_sa.arrays import Array, dense
 from cvx_sa.chunk import Chunk
+from cvx_sa.compiler.affine import Affine
+from cvx_sa.compiler.errors import NoRule
+from cvx_sa.compiler.general import StandIn
+from cvx_sa.compiler.trees import MATRIX, operands, with_operands
+from cvx_sa.compiler.walk import Walk
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows
@@ -47,3 +55,31 @@ def _ends(term: Term, directions: Array, batch: Batch, start: int) -> list[Array
     with np.errstate(all="ignore"):
         moves = np.abs(Chunk(term, batch).moves(directions)).reshape(len(directions), term.scores, -1)
     return [moves.min(axis=2), moves.max(axis=2)]
+
+
+def with_own_sums(node: Any, walk: Walk) -> Any:
+    """The tree with each sum in which an unknown cancels worked out. CVXPY would keep its noise."""
+    if walk.trees.is_constant(node) or not walk.trees.holds(node, MATRIX):
+        return node
+    may_cancel = isinstance(node, AddExpression) and node.is_affine() and _repeats_a_variable(node)
+    if may_cancel and walk.attempt(partial(_require_cancelling, node, walk), 0):
+        return _written_out(walk.affine(node), node.shape)
+    return with_operands(node, [with_own_sums(arg, walk) for arg in operands(node)])
+
+
+def _repeats_a_variable(total: Any) -> bool:
+    return sum(len(arg.variables()) for arg in total.args) > len(total.variables())
+
+
+def _require_cancelling(total: Any, walk: Walk) -> None:
+    size, entries = walk.small.size, walk.affine(total)
+    if walk.small.size > size:  # it holds an atom that is left to CVXPY
+        raise NoRule()
+    if entries.sparse(size).nnz >= replace(entries, values=np.abs(entries.values)).sparse(size).nnz:
+        raise NoRule()
+
+
+def _written_out(entries: Affine, shape: tuple[int, ...]) -> Any:
+    used = np.unique(entries.columns)
+    unknowns = StandIn(cp.Variable(len(used)), Affine.unknowns(0, used[-1] + 1).take(used))
+    return cp.reshape(entries.sparse(used[-1] + 1)[:, used] @ unknowns + entries.constant, shape, order="F")

@@ -14,7 +14,7 @@ from cvxpy.reductions.cvx_attr2constr import CvxAttr2Constr
 from cvxpy.reductions.dgp2dcp.dgp2dcp import Dgp2Dcp
 from cvxpy.reductions.eval_params import EvalParams
 
-from cvx_sa.compiler.cancelling import without_cancelled
+from cvx_sa.compiler.cancelling import with_own_sums, without_cancelled
 from cvx_sa.compiler.compiled import Compiled, Lowering
 from cvx_sa.compiler.constraints import constrain, limit, read_slacks
 from cvx_sa.compiler.errors import Keep
@@ -157,6 +157,8 @@ class Compiler:
         for constraint in [*tree.constraints, *(each for slack in slacks.values() for each in slack.implied)]:
             constrain(constraint, walk)
         if not found.estimates:  # a stream's tolerance is loose, and a saved state holds the cones' unknowns
+            for trees in found.objective, found.constraints:
+                trees[:] = [with_own_sums(tree, walk) for tree in tuple(trees)]
             found.constraints[:] = in_own_units(found.constraints, walk)
         needs_cvxpy = found.objective or found.constraints
         reduced = Reduced(found.objective, found.constraints, small, walk.affine) if needs_cvxpy else None

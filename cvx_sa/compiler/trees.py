@@ -173,7 +173,7 @@ def _is_short_and_faint(matrix: Any) -> bool:
     if not np.isfinite(table).all():
         return False
     if np.any((np.ptp(table, axis=0) == 0) & (table.mean(axis=0) != table[0])):
-        return True  # less its mean such a column is noise, which CVXPY's reductions would keep
+        return True  # less its mean it is noise, which would reach CVXPY's reductions beside a stream
     spectrum = np.linalg.svd(table * reciprocal(np.abs(table).max(axis=0)), compute_uv=False)
     return bool(((spectrum / spectrum[0] > NOISE) & (spectrum / spectrum[0] < FAINT)).any())
 
