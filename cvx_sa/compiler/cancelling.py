@@ -3,9 +3,10 @@
 Rounding would leave each a column of noise, which a huge coefficient could fit.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import cvxpy as cp
 import numpy as np
@@ -17,8 +18,11 @@ from cvx_sa.chunk import Chunk
 from cvx_sa.compiler.affine import Affine
 from cvx_sa.compiler.errors import NoRule
 from cvx_sa.compiler.general import StandIn
+from cvx_sa.compiler.terms import Draft
 from cvx_sa.compiler.trees import MATRIX, operands, with_operands
 from cvx_sa.compiler.walk import Walk
+from cvx_sa.ipm.program import Program
+from cvx_sa.ipm.scaling import reciprocal
 from cvx_sa.model import Term
 from cvx_sa.rows.columns import Batch
 from cvx_sa.rows.stored import Rows
@@ -35,10 +39,7 @@ def without_cancelled(term: Term, threads: int) -> Term:
     if not isinstance(rows, Rows) or len(term.columns) == C.nnz:
         return term
     with np.errstate(all="ignore"):
-        jacobian = sp.vstack(list(map(sp.csr_array, Chunk(term, rows.slice(0, GLIMPSE)).jacobians())))
-        sizes, left = (
-            dense(each.max(axis=0)).ravel() for each in (abs(jacobian) @ abs(C), abs(jacobian @ C))
-        )
+        sizes, left = _glimpse(term)
     suspects = np.flatnonzero(left < LEVEL * sizes)
     if not len(suspects):
         return term
@@ -48,6 +49,43 @@ def without_cancelled(term: Term, threads: int) -> Term:
     kept = np.ones(C.shape[1])
     kept[suspects[(level <= LEVEL * sizes[suspects]) & (spread <= SPREAD * sizes[suspects])]] = 0
     return replace(term, coefficients=sp.csr_array(C @ sp.diags_array(kept)).sorted_indices())
+
+
+def without_their_noise(small: Program, drafts: Sequence[Draft], terms: Sequence[Term]) -> Program:
+    """No loss holds such unknowns, so noise in a mean of their column would lift any constraint on it."""
+    written = [
+        draft.term(term.rows, small.size)
+        for draft, term in zip(drafts, terms, strict=True)
+        if isinstance(term.rows, Rows) and len(draft.theta.columns) > term.coefficients.nnz
+    ]
+    if not written:
+        return small
+    is_cancelled = np.zeros(small.size, bool)
+    is_cancelled[np.concatenate([term.columns for term in written])] = True
+    is_cancelled[np.concatenate([term.columns for term in terms])] = False
+    if not is_cancelled.any():
+        return small
+    units = reciprocal(sizes := np.max([_glimpse(term)[0] for term in written], axis=0)) * (sizes > 0)
+    rounding = np.finfo(float).eps * max(cast(Rows, term.rows).count for term in written)
+    rows = sp.vstack([sp.csr_array(small.q[None]), sp.csr_array(small.G)], "coo")
+    entries, ratios = np.abs(rows.data), np.abs(rows.data) * units[rows.col]
+    largest = np.zeros((2, rows.shape[0]))
+    for own, values in zip(largest, (entries, ratios), strict=True):
+        np.maximum.at(own, rows.row, values)
+    # An entry as large as the others, as in a budget, is meant, however large its column.
+    is_slight = (entries < 0.01 * largest[0, rows.row]) & (ratios < rounding * largest[1, rows.row])
+    rows.data[is_cancelled[rows.col] & is_slight] = 0
+    rows = rows.tocsr()
+    rows.eliminate_zeros()
+    return replace(small, q=dense(rows[:1])[0], G=rows[1:] if sp.issparse(small.G) else dense(rows[1:]))
+
+
+def _glimpse(term: Term) -> tuple[Array, Array]:
+    """For each unknown, the largest sum in the first rows of its parts' sizes, and of the parts."""
+    C, first = term.coefficients, Chunk(term, cast(Rows, term.rows).slice(0, GLIMPSE))
+    jacobian = sp.vstack(list(map(sp.csr_array, first.jacobians())))
+    sizes, left = (dense(each.max(axis=0)).ravel() for each in (abs(jacobian) @ abs(C), abs(jacobian @ C)))
+    return sizes, left
 
 
 def _ends(term: Term, directions: Array, batch: Batch, start: int) -> list[Array]:

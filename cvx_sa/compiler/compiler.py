@@ -14,7 +14,7 @@ from cvxpy.reductions.cvx_attr2constr import CvxAttr2Constr
 from cvxpy.reductions.dgp2dcp.dgp2dcp import Dgp2Dcp
 from cvxpy.reductions.eval_params import EvalParams
 
-from cvx_sa.compiler.cancelling import with_own_sums, without_cancelled
+from cvx_sa.compiler.cancelling import with_own_sums, without_cancelled, without_their_noise
 from cvx_sa.compiler.compiled import Compiled, Lowering
 from cvx_sa.compiler.constraints import constrain, limit, read_slacks
 from cvx_sa.compiler.errors import Keep
@@ -185,8 +185,9 @@ class Compiler:
             NoisyTerm(a.flat_gradient, a.flat_value, u.sparse(size), u.constant, w) for a, u, w in found.noisy
         )
         terms = tuple(map(term, found.drafts))
-        guess = start(own if warm_start else [], small.scales, terms, assembly.program)
-        written = with_kinks(Model(assembly.program, terms, tuple(noisy), guess, self._parametric))
+        program = without_their_noise(assembly.program, found.drafts, terms)
+        guess = start(own if warm_start else [], small.scales, terms, program)
+        written = with_kinks(Model(program, terms, tuple(noisy), guess, self._parametric))
         model = with_whole_labels(written)
         return Compiled(
             model=model,
