@@ -120,6 +120,19 @@ TABLES = {
         ["year", "edlevel"],
     ),
     "census": (("wooldridge", "census2000"), "lweekinc", ["educ", "exper", "expersq"], ["state"]),
+    "earnings": (
+        ("AER", "CPS1988"),
+        "wage",
+        ["education", "experience"],
+        ["ethnicity", "smsa", "region", "parttime"],
+    ),
+    "loans": (
+        ("openintro", "loans_full_schema"),
+        "interest_rate",
+        ["annual_income", "debt_to_income", "loan_amount", "term"],
+        ["homeownership", "loan_purpose", "state"],
+    ),
+    "communes": (("Ecdat", "VietNamI"), "lnhhexp", ["age", "educ", "illness"], ["sex", "married", "commune"]),
 }
 #: Tables with small categories that separate the labels, or whose responses differ greatly in spread.
 PANELS = {
