@@ -69,3 +69,11 @@ def test_a_huge_price_on_a_tiny_limit_is_no_optimum_of_zero(unit):
         return cp.Problem(cp.Minimize(loss + t / unit**2), [cp.sum_squares(x) <= t, cp.sum(w) >= 0.1])
 
     check(model, unit)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_cones_that_vanish_with_the_residuals_of_an_exact_fit_are_no_misses(seed):
+    rng, w = np.random.default_rng(seed), cp.Variable(5)
+    X, truth = rng.normal(size=(6, 5)), rng.uniform(-1, 1, 5)
+    problem = cp.Problem(cp.Minimize(cp.sum(cp.power(X @ w - X @ truth, 4))), [cp.norm(w) <= 3])
+    assert problem.solve(solver=SA_IPM) == pytest.approx(0, abs=1e-15) and problem.status == cp.OPTIMAL

@@ -47,11 +47,11 @@ class Attempt:
 
     def mended(self) -> "Attempt":
         """Until an optimum has lost nothing, if steps in the same units can bring that about."""
-        attempt = self
+        attempt, minds_dust = self, self.program.origin is None or not self.program.is_polyhedral
         for step in range(MENDING_STEPS if self.status is Status.OPTIMAL else 0):
             attempt = attempt._swept() or attempt
             # What passes for dust may be a part that matters only to itself.
-            is_dusty = step < DUSTING_STEPS and self.program.origin is None and attempt._misses.rows.any()
+            is_dusty = step < DUSTING_STEPS and minds_dust and attempt._misses.rows.any()
             if not (is_dusty or attempt.is_lacking) or is_overdue() or not (found := self.path.mend()):
                 break
             holds = self.program.holds
@@ -100,8 +100,7 @@ class Attempt:
             return None
         form, program = self.path.form, self.program
         if self.loses_rows:
-            inherited = 0.0 if program.origin is None else ORIGIN_SHARE * np.abs(program.origin)
-            return self._sizes(np.maximum(FAINT * form.columns, inherited))
+            return self._sizes(self._finest_units)
         if not (lost := self.lost_costs).any():
             return None
         units = self._sizes(form.columns)
@@ -112,7 +111,21 @@ class Attempt:
         return units
 
     def next_units(self, least: Array) -> Array:
-        return self._sizes(least) if self.focus is None else self.focus
+        if self.focus is not None:
+            return self.focus
+        return self._sizes(self._finest_units if self.has_dust else least)
+
+    @property
+    def _finest_units(self) -> Array:
+        origin = self.program.origin
+        return np.maximum(FAINT * self.path.form.columns, 0 if origin is None else ORIGIN_SHARE * abs(origin))
+
+    @property
+    def has_dust(self) -> bool:
+        """Whether an optimum misses a row even by dust, which a cone ties to much more: 1e-14 is 1e-7²."""
+        return (
+            self.status is Status.OPTIMAL and not self.program.is_polyhedral and bool(self._misses.rows.any())
+        )
 
     @property
     def loses_rows(self) -> bool:

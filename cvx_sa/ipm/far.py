@@ -21,6 +21,7 @@ from cvx_sa.ipm.program import Duals, Status
 FARTHEST = 1e100  # its square must not overflow
 NEAR = 30  # an optimum that has lost a part is given up once no unit changes by more
 ROUNDS = 12  # each gains about ten digits
+DUSTING_ROUNDS = 2
 
 Solver = Callable[..., Attempt]  # takes a program, and its `units`
 
@@ -45,7 +46,7 @@ def follow_far(first: Attempt, solve: Solver) -> Attempt:
         is_doubtful = first.status is Status.UNBOUNDED and not first.is_proven
         return Attempt(first.path, replace(first.found, is_doubtful=True)) if is_doubtful else first
     if first.status is Status.OPTIMAL:
-        return first if first.focus is None else _doubt_optimum(first, solve)
+        return _without_dust(first, solve) if first.focus is None else _doubt_optimum(first, solve)
     if first.status in CERTIFICATES:
         return first if first.is_proven else _doubt_certificate(first, solve)
     return first if first.status is Status.LIMIT else _get_past_stall(first, solve)
@@ -58,6 +59,14 @@ def _is_left_to_the_search(first: Attempt) -> bool:
     is_within_reach = first.ran_away and path.point.x_size < FAR**3
     is_lacking = first.status is Status.OPTIMAL or not program.is_polyhedral and first.is_lacking
     return not (program.origin is None or is_lacking or is_projection or is_within_reach)
+
+
+def _without_dust(first: Attempt, solve: Solver) -> Attempt:
+    """What stays dust in finer units vanishes at the optimum, as a power of an exact fit's residual does."""
+    for retry in _retries(first, solve, DUSTING_ROUNDS) if first.has_dust else ():
+        if retry.status is Status.OPTIMAL and retry.focus is None and not retry.has_dust:
+            return retry.restored()
+    return first
 
 
 def _doubt_optimum(first: Attempt, solve: Solver) -> Attempt:

@@ -2,7 +2,6 @@
 
 A constraint whose terms all vanish at the optimum has no scale, and an interior point may miss it by all of
 its terms. Those are dust if they can be set to zero without a trace in any row that has more than dust.
-Only a polyhedral program may keep it, since a cone ties dust to much more: 1e-14 is the square of 1e-7.
 """
 
 from collections.abc import Callable
@@ -47,7 +46,7 @@ class Misses:
         self.rows = self._missed(self.point, np.full(len(self.h), self.tol))
 
     def are_more_than_dust(self) -> bool:
-        return bool(self.rows.any()) and (not self.program.is_polyhedral or self.swept is None)
+        return bool(self.rows.any()) and self.swept is None
 
     @cached_property
     def swept(self) -> Array | None:
