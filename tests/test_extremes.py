@@ -313,3 +313,8 @@ def test_a_step_that_has_lost_costs_gives_way_to_an_inaccurate_retry():
     problem = realistic_model(1800325)[0]
     problem.solve(solver=SA_IPM)
     assert problem.status == cp.OPTIMAL and problem.solver_stats.num_iters <= 12
+
+
+def test_a_certificate_is_refined_until_a_thin_margin_shows():
+    verdict = judge(RandomModel(draw_recipe(1901082)), SA_IPM)
+    assert verdict.status == cp.INFEASIBLE and verdict.solved

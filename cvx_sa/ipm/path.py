@@ -64,8 +64,11 @@ class Path:
             most = max(0.1 * norm(after), 1e-4 * self.tol * min(size, 1) * new.tau)
             if not self.kkt.careful and norm(stray := after - shrink * before) > most:
                 # An equation of huge terms, as an outlier has, is off by their rounding in any case.
+                # A certificate cannot afford even that.
                 scales = new.column_scales if after is new.rx else new.row_scales
-                self.kkt.careful = bool(np.any(np.abs(stray) > most + ROUNDED * scales))
+                self.kkt.careful = bool(
+                    np.any(np.abs(stray) > most + ROUNDED * scales * (new.tau > new.kappa))
+                )
         self.previous, self.point, self.quality = old, new, self.judge.quality(new)
         self.iterations += 1
         self._record(new, 1 - shrink)
