@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from cvx_sa.algorithms.step.builder import Block, Builder
+from cvx_sa.algorithms.step.builder import Block, Builder, Row
 from cvx_sa.algorithms.step.merging import solve_in_groups
 from cvx_sa.algorithms.step.noise import level_where_flat, without_noise
 from cvx_sa.algorithms.step.remainders import Inverse, LiveRows, add_live_rows, add_quadratic, add_root
@@ -43,6 +44,34 @@ class Step:
     solution: Solution
 
 
+class Quadratic(NamedTuple):
+    """The terms of one row over the same unknowns. Their slopes may cancel, so noise is judged in the sum."""
+
+    row: Row
+    columns: Array
+    gradient: Array
+    hessian: Array
+    magnitude: float
+    may_be_flat: bool
+
+    def plus(self, other: "Quadratic") -> "Quadratic":
+        sums = self.gradient + other.gradient, self.hessian + other.hessian, self.magnitude + other.magnitude
+        return Quadratic(self.row, self.columns, *sums, self.may_be_flat and other.may_be_flat)
+
+    def add_to(self, builder: Builder) -> Bend | None:
+        """In a limit it adds only the tangent, and returns the rest."""
+        row, columns, gradient, hessian, magnitude, may_be_flat = self
+        gradient = without_noise(gradient, hessian, magnitude, each_entry=row.index is not None)
+        if may_be_flat and not builder.small.P.diagonal()[columns].all():
+            gradient = level_where_flat(gradient, hessian, magnitude)
+        row.add(columns, gradient)
+        if row.index is not None:
+            return Bend(row, columns, hessian, magnitude)
+        builder.add_square(columns, hessian)
+        builder.magnitude += magnitude
+        return None
+
+
 def solve_subproblem(
     small: Program,
     centre: Array,
@@ -70,7 +99,7 @@ def solve_subproblem(
             builder.objective.add(excess, np.array([prices[bound]]))
 
     inverses: list[Inverse | None] = []
-    bends: list[Bend] = []
+    quadratics: dict[tuple[int | None, bytes], Quadratic] = {}
     for local in locals_:
         term, live = local.term, local.live
         row = builder.objective if term.bound is None else rows[term.bound]
@@ -84,18 +113,16 @@ def solve_subproblem(
         if term.root:
             assert hessian is not None
             add_root(builder, row, columns, local.value, gradient, hessian)
-        else:
-            if hessian is not None:
-                gradient = without_noise(gradient, hessian, local.magnitude, each_entry=row.index is not None)
-                if local.may_be_flat and not small.P.diagonal()[columns].all():
-                    gradient = level_where_flat(gradient, hessian, local.magnitude)
+        elif hessian is None:
             row.add(columns, gradient)
-            if hessian is not None and row.index is None:
-                builder.add_square(columns, hessian)
-                builder.magnitude += local.magnitude
-            elif hessian is not None:
-                bends.append(Bend(row, columns, hessian, local.magnitude))
+        else:
+            own, key = (
+                Quadratic(row, columns, gradient, hessian, local.magnitude, local.may_be_flat),
+                (term.bound, columns.tobytes()),
+            )
+            quadratics[key] = quadratics[key].plus(own) if key in quadratics else own
         inverses.append(add_live_rows(builder, row, live) if live is not None and len(live.indices) else None)
+    bends = [bend for each in quadratics.values() if (bend := each.add_to(builder))]
 
     solution, last = None, None if warm is None else warm.solution
     if bends and not builder.hinges:

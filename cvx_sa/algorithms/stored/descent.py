@@ -12,6 +12,7 @@ from cvx_sa.algorithms.stored.proposal import Proposal
 from cvx_sa.algorithms.stored.proposer import Proposer
 from cvx_sa.algorithms.stored.tails import STRAINED, is_on_tail, leap
 from cvx_sa.ipm.program import Status
+from cvx_sa.losses.power import AbsolutePower
 
 # Of the predicted decrease. Far out on |z|^1.5, a Newton step only mirrors the scores, and gains little.
 SUFFICIENT, SUFFICIENT_IF_SMOOTH = 1e-4, 0.05
@@ -48,7 +49,7 @@ class Descent:
     def advance(self, proposal: Proposal, refresh: bool = False) -> Centre | None:
         """The next centre: the same point with a better subproblem, if the step fails. None at a dead end."""
         estimator, caution, centre = self.estimator, self.caution, proposal.centre
-        attempts = self._attempts(proposal)
+        attempts, is_mirrored = self._attempts(proposal), self._is_mirrored(proposal)
         on_tail = is_on_tail(proposal, ratio := self.ratio(proposal))
         self._has_tail |= on_tail  # its curvature falls with every step
         refresh |= caution.plan(proposal, ratio) or self._has_tail or self._may_hide_tail(proposal, ratio)
@@ -66,7 +67,7 @@ class Descent:
 
         share = SUFFICIENT_IF_SMOOTH if all(t.smooth for t in estimator.trackers) else SUFFICIENT
 
-        x, length = proposal.step.x, 1.0
+        x, length = (centre.x + proposal.move / 2, 0.5) if is_mirrored else (proposal.step.x, 1.0)
         for attempt in range(1, attempts + 1):
             trial = estimator.evaluate(x, refresh or attempt > 1, centre, live=not last or attempt > 1)
             rise = np.inf if self._relapses(centre, trial) else trial.merit(prices) - allowed
@@ -94,6 +95,15 @@ class Descent:
         is_exact = self.estimator.stage.final and all(r.curvature_rows == np.inf for r in centre.requests)
         is_spent = proposal.decrease < 10 * self.tol * centre.size
         return (is_spent and centre.strain > STRAINED) or (is_exact and ratio > 0.02 and centre.strain > 0.9)
+
+    def _is_mirrored(self, proposal: Proposal) -> bool:
+        """Whether the last step gained little, and this one promises much the same for undoing it."""
+        last, centre = self._last, proposal.centre
+        if last is None or last.centre is centre or centre.excesses:
+            return False
+        has_cusp = any(isinstance(each.term.loss, AbsolutePower) for each in self.estimator.trackers)
+        gain = last.centre.objective - centre.objective
+        return has_cusp and self.ratio(proposal) > 0.5 and gain < 0.3 * last.decrease
 
     def _relapses(self, centre: Centre, trial: Centre) -> bool:
         """Whether it goes back to what took a restoration. A slack limit has no price to stop that."""

@@ -115,7 +115,7 @@ class Search:
         x, objective = centre.x, centre.objective
         # An extension is a quadratic, so one Newton step brings its rows back.
         is_near = centre.relies_on_extension or objective < settled.objective + 2 * settled.magnitude
-        if is_near or centre.excesses:
+        if is_near or centre.excesses or any(tracker.constraint for tracker in estimator.trackers):
             return centre
         for _ in range(MAX_HALVINGS):
             shrunk = estimator.evaluate((start + x) / 2, live=False)
