@@ -25,8 +25,10 @@ from cvx_sa.rows.reader import joined
 ROWS = (100, 4096)  # at least so many for each coefficient, and in all
 GROWTH = 3  # times √(rows·coefficients), which is about how many rows lie within their error of the kink
 SLACK = 1.4  # the factor by which it outgrows its size before it is thinned
+PIECES = 64  # more are joined
 ENTRIES, MOST_ROWS = 2**22, 2**15
-EVEN_ODDS = 4  # rows for each coefficient at which the sample and the quadratic are trusted alike
+EVEN_ODDS = 20  # rows for each coefficient at which the sample and the quadratic are trusted alike
+DAMPING = 0.04  # with many more, a little of the quadratic still keeps steps finite
 
 
 def _size(stage: Stage) -> int:
@@ -61,7 +63,8 @@ class KinkSample:
         importance[left_out] = 0
         drawn = _drawn({**batch, COUNTS.key: np.ones(len(importance))}, importance, self.bar, rng)
         count = self.count + len(importance) - len(left_out)
-        return KinkSample(self.pieces + drawn, count, self.bar)._thinned(stage, rng)
+        pieces = self.pieces if len(self.pieces) < PIECES else (self.rows,)
+        return KinkSample(pieces + drawn, count, self.bar)._thinned(stage, rng)
 
     def _thinned(self, stage: Stage, rng: np.random.Generator) -> "KinkSample":
         """To the size that the stage wants, once it is well over that."""
@@ -78,7 +81,8 @@ def trusts(sample: KinkSample, stage: Stage, count: int) -> Array:
     """For each term, the part of its bend that the quadratic gives, once `count` rows are folded."""
     parts = np.ones(len(stage.terms))
     if sample.pieces:
-        doubt = (EVEN_ODDS * len(stage.theta) / _size(stage)) ** 2
+        scarcity = (EVEN_ODDS * len(stage.theta) / _size(stage)) ** 2
+        doubt = scarcity * max(scarcity, DAMPING)
         parts[list(stage.sharp)] -= sample.count / count / (1 + doubt)
     return parts
 
