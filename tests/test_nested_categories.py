@@ -47,3 +47,16 @@ def test_a_minimax_fit_keeps_what_its_sample_found():
     problem = cp.Problem(cp.Minimize(cp.norm_inf(np.eye(40)[town] @ cp.Variable(40) - y)))
     assert problem.solve(solver=SA_IPM) == pytest.approx(max(np.ptp(y[town == k]) for k in range(40)) / 2)
     assert problem.solver_stats.extra_stats.passes < 12
+
+
+@pytest.mark.parametrize("dust", [1e-6, 1e-30])
+@pytest.mark.parametrize("loss", [lambda r: cp.mean(cp.pos(r)), cp.norm_inf])
+def test_the_dust_of_absent_categories_hides_no_gain(loss, dust):
+    """Only a ridge holds their coefficients, which a warm start finds near zero."""
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(size=(300, 3)), np.zeros((300, 80))]
+    labels, w = np.sign(X[:, 0] + rng.normal(size=300)), cp.Variable(83)
+    objective = cp.Minimize(loss(1 + X[:, 1] - cp.multiply(labels, X @ w)) + 1e-4 * cp.sum_squares(w[3:]))
+    expected = cp.Problem(objective).solve(solver=cp.CLARABEL)
+    w.value = np.append(np.full(3, 0.01), np.full(80, dust))
+    assert cp.Problem(objective).solve(solver=SA_IPM, warm_start=True) == pytest.approx(expected, rel=1e-7)

@@ -135,7 +135,8 @@ class Affine:
     def dense(self, width: int) -> Array:
         places = self.rows * width + self.columns
         flat = np.bincount(places, self.values, self.size * width).astype(float, copy=False)
-        flat[places] = _cleared(flat[places], np.bincount(places, np.abs(self.values))[places])
+        if np.count_nonzero(flat) < len(places):  # or else no two entries have met
+            flat[places] = _cleared(flat[places], np.bincount(places, np.abs(self.values))[places])
         return flat.reshape(self.size, width)
 
 

@@ -123,8 +123,21 @@ class Form:
             return reciprocal(terms), self.units
         if self.program.origin is not None:  # near the optimum, q is only the rounding of such terms
             slopes = np.maximum(slopes, np.abs(curvature * self.program.origin))
+            # A slope of dust would ask for a unit in which the unknown's curvature drowns the hinges.
+            slopes = np.maximum(
+                slopes, 0.01 * np.sqrt(np.abs(curvature) * self._hinges_cost(slopes, spreads))
+            )
         proxies = [*spreads, np.sqrt(np.abs(curvature)), slopes]
         return equilibrate(G, np.array(proxies), self.cones, self._limits)
+
+    def _hinges_cost(self, slopes: Array, spreads: list[Array]) -> float:
+        """About what it costs to move their rows by as much as they are from their kinks."""
+        pairs = zip(self.program.hinges, spreads, strict=True)
+        costs = (
+            typical(slopes * reciprocal(spread) * (spread > 0)) * np.abs(each.offset).mean()
+            for each, spread in pairs
+        )
+        return max(costs, default=0.0)
 
     def _limits(self) -> Limits:
         """Those of the rows and the bounds are as they were before any shift to an origin."""
