@@ -87,3 +87,7 @@ def test_a_faint_ridge_holds_separable_classes():
     slopes = others - labels * others.sum(axis=1, keepdims=True)
     assert problem.status == cp.OPTIMAL
     assert X.T @ slopes / len(X) / ridge == pytest.approx(-2 * W.value, abs=1e-2)
+
+
+def test_a_step_that_breaks_a_slack_limit_by_1e16_is_refused():
+    assert judge_realistic(1900218).solved

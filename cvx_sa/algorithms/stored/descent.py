@@ -16,6 +16,7 @@ from cvx_sa.losses.power import AbsolutePower
 
 # Of the predicted decrease. Far out on |z|^1.5, a Newton step only mirrors the scores, and gains little.
 SUFFICIENT, SUFFICIENT_IF_SMOOTH = 1e-4, 0.05
+WILD = 1e12  # times a limit's size: a step that far has followed rounding errors
 PATIENCE = 12  # steps that neither lower the merit nor promise less than any before
 
 
@@ -106,11 +107,11 @@ class Descent:
         return has_cusp and self.ratio(proposal) > 0.5 and gain < 0.3 * last.decrease
 
     def _relapses(self, centre: Centre, trial: Centre) -> bool:
-        """Whether it goes back to what took a restoration. A slack limit has no price to stop that."""
-        return any(
-            trial.excesses[bound] > max(excess / 2, centre.excesses[bound] + centre.scales[bound])
-            for bound, excess in self._restored.items()
-        )
+        """Whether it breaks a limit wildly, or as before a restoration. A slack one has no price."""
+        allowed = {bound: WILD * (excess + centre.scales[bound]) for bound, excess in centre.excesses.items()}
+        for bound, excess in self._restored.items():
+            allowed[bound] = max(excess / 2, centre.excesses[bound] + centre.scales[bound])
+        return any(trial.excesses[bound] > most for bound, most in allowed.items())
 
     def _attempts(self, proposal: Proposal) -> int:
         """A failure of sampled kinks is better answered by new samples than by ever shorter steps."""

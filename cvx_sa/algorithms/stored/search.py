@@ -233,7 +233,7 @@ class Search:
         is_dusty, result = (swept != centre.x).any(), None
         if not self.judge.is_nearly_solved(centre):
             is_sharper = any([tracker.sharpen(regardless=True) for tracker in self.estimator.trackers])
-            if is_dusty or is_sharper:
+            if (is_dusty or is_sharper) and self.estimator.evaluate(swept, before=centre, live=False).finite:
                 result = self._finish(verdicts, self.estimator.restart(swept), None)
         return result or verdicts.short_of_tolerance(cast(Centre, self.centre), cast(Proposal, self.proposal))
 
