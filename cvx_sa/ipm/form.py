@@ -136,6 +136,7 @@ class Form:
         costs = (
             typical(slopes * reciprocal(spread) * (spread > 0)) * np.abs(each.offset).mean()
             for each, spread in pairs
+            if len(each.offset)
         )
         return max(costs, default=0.0)
 

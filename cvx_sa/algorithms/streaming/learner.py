@@ -30,7 +30,7 @@ from cvx_sa.rows.stream import StreamRows
 
 MAX_WIDTH = 1000  # coefficients in the terms of one stream
 PILOT_ROWS = (200, 8192)  # for each coefficient, and at least
-PILOT_ENTRIES = 2**23  # a pilot with no solution, grows until it holds this many numbers
+PILOT_ENTRIES = 2**23  # a pilot with no solution grows until it holds this many numbers
 FOLD_ROWS = (1024, 16384)  # fewer wait for more, and more are split so as to stay in cache
 
 
