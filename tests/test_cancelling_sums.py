@@ -62,10 +62,11 @@ def test_its_rounding_lifts_no_limit_on_a_mean_of_many_rows(limit, level):
     assert solve(np.column_stack([X, np.full(len(X), level)]), SA_IPM) == pytest.approx(expected, rel=1e-7)
 
 
-def test_a_budget_keeps_the_entry_of_a_huge_constant_column():
+@pytest.mark.parametrize("share", [1.0, 0.005])
+def test_a_budget_keeps_the_entry_of_a_huge_constant_column(share):
     """That unknown costs nothing, so it takes up the budget."""
     X, y, _ = long_table()
     table, w = np.column_stack([X, np.full(len(X), 1.7e15)]), cp.Variable(4)
     loss = cp.sum_squares(table @ w - table.mean(axis=0) @ w - y)
-    cp.Problem(cp.Minimize(loss), [cp.sum(w) == 0]).solve(solver=SA_IPM)
+    cp.Problem(cp.Minimize(loss), [np.array([1, 1, 1, share]) @ w == 0]).solve(solver=SA_IPM)
     assert w.value[:3] == pytest.approx(np.linalg.lstsq(X - X.mean(axis=0), y)[0], rel=1e-6)

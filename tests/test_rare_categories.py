@@ -135,3 +135,15 @@ def test_a_huber_fit_of_years_finds_its_zone_in_a_few_steps():
     problem.solve(solver=SA_IPM)
     assert problem.status == cp.OPTIMAL and problem.solver_stats.extra_stats.passes <= 10
     assert np.clip(X @ w.value - y, -1.35, 1.35) @ X / len(X) == pytest.approx(0, abs=1e-5)
+
+
+def test_a_class_too_rare_to_pay_for_any_weight_takes_few_passes():
+    """At the optimum all rows are given the common label, so each rare one loses 2."""
+    rng = np.random.default_rng(0)
+    X, labels = rng.normal(size=(12_000, 35)), -np.ones(12_000)
+    labels[np.argsort(-X[:, 0] - 2 * rng.normal(size=len(X)))[:20]] = 1
+    w = cp.Variable(35)
+    loss = cp.mean(cp.pos(1 - cp.multiply(labels, X @ w + cp.Variable())))
+    problem = cp.Problem(cp.Minimize(loss + 1e-3 * cp.norm1(w)))
+    assert problem.solve(solver=SA_IPM) == pytest.approx(2 * 20 / len(X), rel=1e-8)
+    assert problem.solver_stats.extra_stats.passes < 10

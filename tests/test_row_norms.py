@@ -31,3 +31,13 @@ def test_the_gap_bounds_the_distance_from_an_exact_solver(noise, extra):
     value = problem.solve(solver=SA_IPM)
     assert problem.status == cp.OPTIMAL and value == pytest.approx(exact, rel=1e-8)
     assert value - exact <= problem.solver_stats.extra_stats.gap + 1e-9 * exact
+
+
+def test_a_path_that_runs_away_ends_in_a_ray():
+    rng = np.random.default_rng(11)
+    X, W = np.eye(8)[rng.integers(8, size=1200)], cp.Variable((8, 3))
+    Y = np.round(X @ rng.normal(size=(8, 3)) + rng.normal(size=(1200, 3)))
+    weights = np.exp(2 * rng.normal(size=1200)) / 1200
+    problem = cp.Problem(cp.Minimize(weights @ cp.norm(X @ W - Y, axis=1) + 13 * cp.sum(W)))
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.UNBOUNDED

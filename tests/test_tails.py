@@ -239,3 +239,17 @@ def test_nested_categories_of_which_most_have_one_label():
     expected = problem(stops[is_mixed].assign(lat=lambda rows: rows.lat - 45)).solve(cp.CLARABEL)
     with pytest.warns(UserWarning, match="no finite minimiser"):
         assert problem(stops).solve(solver=SA_IPM) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("seed", [3, 7])
+def test_an_intercept_that_a_limit_holds_is_no_endless_tail(seed):
+    """The weights lie in a ball, so there is a minimiser. The intercept alone would clear the loss."""
+    rng = np.random.default_rng(seed)
+    X, w, b = rng.normal(size=(600, 2)), cp.Variable(2), cp.Variable()
+    is_positive = X[:, 0] > 0
+    is_positive[np.argsort(np.abs(X[:, 0]))[[3, 8, 20]]] ^= True
+    misses = cp.mean(cp.logistic(-X[is_positive] @ w - b))
+    alarms = cp.mean(cp.logistic(X[~is_positive] @ w + b))
+    problem = cp.Problem(cp.Minimize(misses), [alarms <= 2, cp.norm(w) <= 1000])
+    problem.solve(solver=SA_IPM)
+    assert problem.status == cp.OPTIMAL and 0 <= misses.value < 1e-14 and alarms.value <= 2 + 1e-7

@@ -299,3 +299,13 @@ def test_a_path_that_passes_through_no_trade(power):
         assert problem.status == cp.OPTIMAL
     assert values[2] == pytest.approx(0, abs=1e-14)
     assert values[3] == pytest.approx(values[0], rel=1e-7)
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e-10])
+def test_a_start_does_not_make_a_single_point_infeasible(size):
+    rng = np.random.default_rng(0)
+    X, w, t = rng.normal(size=(3000, 5)), cp.Variable(5), cp.Variable()
+    y = X.sum(axis=1) + rng.normal(size=3000)
+    w.value, t.value = size * np.linspace(0.5, 1, 5), -(size**2)
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(X @ w - y) / 3000 + t), [cp.sum_squares(w) <= t, t <= 0])
+    assert problem.solve(solver=SA_IPM, warm_start=True) == pytest.approx(np.mean(y**2), rel=1e-8)

@@ -31,6 +31,7 @@ from cvx_sa.rows.threads import workers
 GLIMPSE = 8  # rows
 LEVEL = 1e-9  # of the parts: the rounding of a mean over millions of rows
 SPREAD = 1e-14  # and that of one row
+SMALL = 0.01  # beside a constraint's largest entry
 
 
 def without_cancelled(term: Term, threads: int) -> Term:
@@ -68,16 +69,23 @@ def without_their_noise(small: Program, drafts: Sequence[Draft], terms: Sequence
     units = reciprocal(sizes := np.max([_glimpse(term)[0] for term in written], axis=0)) * (sizes > 0)
     rounding = np.finfo(float).eps * max(cast(Rows, term.rows).count for term in written)
     rows = sp.vstack([sp.csr_array(small.q[None]), sp.csr_array(small.G)], "coo")
-    entries, ratios = np.abs(rows.data), np.abs(rows.data) * units[rows.col]
-    largest = np.zeros((2, rows.shape[0]))
-    for own, values in zip(largest, (entries, ratios), strict=True):
-        np.maximum.at(own, rows.row, values)
-    # An entry as large as the others, as in a budget, is meant, however large its column.
-    is_slight = (entries < 0.01 * largest[0, rows.row]) & (ratios < rounding * largest[1, rows.row])
-    rows.data[is_cancelled[rows.col] & is_slight] = 0
+    suspects = np.flatnonzero(is_cancelled[rows.col] & _are_slight(rows, units, rounding))
+    # Rounding leaves no short decimal, so one such as 0.005 is meant.
+    rows.data[[k for k in suspects if float(f"{rows.data[k]:.6g}") != rows.data[k]]] = 0
     rows = rows.tocsr()
     rows.eliminate_zeros()
     return replace(small, q=dense(rows[:1])[0], G=rows[1:] if sp.issparse(small.G) else dense(rows[1:]))
+
+
+def _are_slight(rows: sp.coo_array, units: Array, rounding: float) -> Array:
+    """Whether each entry is rounding in its column's units, and small as it stands, unlike a budget's."""
+
+    def shares(values: Array) -> Array:
+        np.maximum.at(largest := np.zeros(rows.shape[0]), rows.row, values)
+        return values * reciprocal(largest)[rows.row]
+
+    entries = np.abs(rows.data)
+    return (shares(entries * units[rows.col]) < rounding) & (shares(entries) < SMALL)
 
 
 def _glimpse(term: Term) -> tuple[Array, Array]:

@@ -20,7 +20,9 @@ class Proposer:
         self._restoration: dict[int, float] | None = None  # its prices, while one is under way
         self._restored_at = np.inf
 
-    def propose(self, centre: Centre, gap: float | None, gives_up: Callable[[], bool] = bool) -> Proposal:
+    def propose(
+        self, centre: Centre, gap: float | None, gives_up: Callable[[], bool] = lambda: False
+    ) -> Proposal:
         """A step whose subproblem is solved to this gap, or else the proof that the stage has no solution.
 
         If live rows leave it unbounded, the caller may give up, and gets that step as it is.

@@ -106,6 +106,11 @@ def _open_part(small: Program, x: Array, noise: float) -> Array:
     return ray
 
 
+def is_open(small: Program, ray: Array) -> bool:
+    """Whether the small part lets all of it grow for ever."""
+    return bool((_open_part(small, ray, NOISE) == ray).all())
+
+
 def _growth(estimator: Estimator, centre: Centre, ray: Array, noise: float) -> float:
     """The objective's rate far along the ray, as a share of its parts. ∞ if it breaks a sum's limit."""
     requests, tilted = {}, 0.0
@@ -183,7 +188,8 @@ def _fall_beyond(
     breaks_rows = any(after.excess > now.excess + 1e-10 * now.typical_score for after, now in pairs)
     # Where classes separate, the whole objective vanishes. Each step then spends what it can of a limit on
     # the other class's loss, so a long one overspends it, although the next would mend that at no cost.
-    has_vanished = trial.magnitude < VANISHED * centre.magnitude
+    # It could not if a part of the step is held: an intercept alone also makes one class's loss vanish.
+    has_vanished = trial.magnitude < VANISHED * centre.magnitude and is_open(centre.small, proposal.move)
     firm = {each.term.bound for each in estimator.trackers if not (has_vanished and each.classifies)}
     breaks_sums = any(
         excess > centre.excesses[j] + 1e-6 * centre.scales[j]

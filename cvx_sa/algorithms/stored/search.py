@@ -23,7 +23,7 @@ from cvx_sa.algorithms.stored.soft import run_up
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.sweep import is_worth_sweeping, sweep
 from cvx_sa.algorithms.stored.ties import resolve_ties, tied_terms
-from cvx_sa.algorithms.stored.verdicts import OUT_OF_BUDGET, Verdicts
+from cvx_sa.algorithms.stored.verdicts import OUT_OF_BUDGET, RUNAWAY, Verdicts
 from cvx_sa.algorithms.stored.warm import Memory
 from cvx_sa.algorithms.stored.whole_path import WholePath
 from cvx_sa.arrays import Array
@@ -59,7 +59,12 @@ class Search:
         if previous is not None and previous.status in (Status.OPTIMAL, Status.LIMIT):
             guess, memory = previous.x, previous.memory
         self.x = np.clip(self.x if guess is None else guess, small.lower, small.upper)
-        if (step := self._project()) and step.status == Status.INFEASIBLE:
+        step = self._project()
+        if step and step.status == Status.INFEASIBLE and guess is not None:
+            # A single feasible point can be lost in the rounding of a shift, so a guess proves nothing.
+            self.x = np.clip(np.zeros(small.size), small.lower, small.upper)
+            step = self._project()
+        if step and step.status == Status.INFEASIBLE:
             self.estimator.require_finite()
             return outcome.infeasible(self.estimator, step.duals)
         verdicts = Verdicts(self.judge, self.lifts, self._unless_feasible)
@@ -214,6 +219,8 @@ class Search:
         if proof := path.follow(reached):
             self.judge.hear(proof)
             self.proposal, self.centre, self.x = proof, proof.centre, proof.centre.x
+        elif least < -RUNAWAY * self.judge.scale:  # so far out, live rows can no longer find a ray
+            self.x = centre.x
         self.centre = self.centre or self.estimator.restart(self.x)
         return self.centre
 

@@ -50,7 +50,8 @@ class Judge:
             return
         self._prices = self._prices.lowered_to(proposal.prices)
         self._before, self.proof = self.proof, proposal
-        if proposal.slopes or proposal.sound and all(each.bounds_below for each in self.estimator.trackers):
+        is_relaxed = proposal.sound and all(each.bounds_below for each in self.estimator.trackers)
+        if is_relaxed or proposal.slopes:  # the latter are the whole path's duals
             self._lower = max(self._lower, proposal.centre.objective + proposal.step.least_change)
 
     def forget(self) -> None:

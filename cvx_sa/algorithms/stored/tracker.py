@@ -219,8 +219,9 @@ class Tracker:
         if sharp.multiscore and not distances.any():  # as the wrong classes are at the start
             distances = np.ptp(scores, axis=0)
         sides = [side for side in (distances[distances > 0], -distances[distances < 0]) if len(side)]
-        if isinstance(self.term.loss, Rounded) and not sharp.multiscore:
+        if isinstance(self.term.loss, Rounded) and not sharp.multiscore and self.term.tilt != 0.0:
             # A wide rounding pushes all scores to one side, so their spread may be far less than that.
+            # A classifier has no tilt, and its common class crowds there at any width.
             sides.append(2 * (gaps := np.abs(scores - np.median(scores)))[gaps > 0])
         width = 0.35 * min((float(np.median(side)) for side in sides if len(side)), default=np.inf)
         if not width < (self.term.loss.width / 2 if isinstance(self.term.loss, Rounded) else np.inf):

@@ -11,7 +11,7 @@ from cvx_sa.algorithms.stored.centre import Centre
 from cvx_sa.algorithms.stored.edges import ON_THE_EDGE, moved_inside
 from cvx_sa.algorithms.stored.feasibility import domains_of
 from cvx_sa.algorithms.stored.proposal import Proposal
-from cvx_sa.algorithms.stored.rays import escape, falls_without_limit, steady_fall
+from cvx_sa.algorithms.stored.rays import escape, falls_without_limit, is_open, steady_fall
 from cvx_sa.algorithms.stored.stopping import Judge
 from cvx_sa.algorithms.stored.tails import gap_by_tangents, is_at_bottom, is_endless
 from cvx_sa.arrays import Array
@@ -98,7 +98,10 @@ class Verdicts:
             return self.result(Status.INACCURATE if judge.tol else Status.LIMIT, centre, proposal, ROUNDED)
         classifies = all(each.classifies for each in judge.estimator.trackers)
         if classifies and centre.magnitude <= judge.tol * judge.scale and judge.is_feasible(centre):
-            return self.result(Status.INACCURATE, centre, proposal, NO_MINIMISER)
+            way = centre.x.copy()
+            way[list(centre.excesses)] = 0  # a limit's own unknown need not grow
+            message = NO_MINIMISER if is_open(centre.small, way) else ROUNDED
+            return self.result(Status.INACCURATE, centre, proposal, message)
         if centre.violation <= 1e-5 and (ray := escape(judge.estimator, centre)) is not None:
             return self.unless_feasible() or outcome.unbounded(judge.estimator, ray, proposal.step.duals)
         return self.unless_feasible() or self.result(Status.FAILED, centre, proposal, STALLED)

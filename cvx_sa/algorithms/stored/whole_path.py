@@ -18,7 +18,7 @@ from cvx_sa.algorithms.stored.rounded_sum import RoundedSum, Trial
 from cvx_sa.arrays import Array
 from cvx_sa.ipm.program import Status
 
-FIRST_MU = (0.5, 0.1)  # from the start, and from a fit
+FIRST_MU, FITTED_MU = 0.5, 0.1  # from the start, and from a sample's fit
 LEAST_MU = 1e-12  # an optimum of zero needs less, and is left to live rows
 CUT = 25  # the factor by which a cut of μ aims to divide the bias
 CENTRED = 0.5  # the largest decrease, as a share of the bias, after which μ is cut
@@ -33,7 +33,7 @@ class WholePath:
     def __init__(self, estimator: Estimator, x: Array, tol: float, is_fitted: bool):
         self.estimator, self.small, self.tol = estimator, estimator.small, tol
         self.sums = [RoundedSum(term, x, estimator) for term in estimator.model.terms]
-        self.x, self.mu = x, FIRST_MU[is_fitted]
+        self.x, self.mu = x, FITTED_MU if is_fitted else FIRST_MU
         self._stuck_at, self._inertia = x, 0.0
         self._last_cut: tuple[float, float] | None = None  # μ and the bias before it
 
